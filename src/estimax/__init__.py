@@ -1,0 +1,24 @@
+"""Statistical estimation from one JAX log-density."""
+
+import os
+
+import jax
+
+if "JAX_ENABLE_X64" not in os.environ:
+    # The `jax.enable_x64` context does not compose with a caller's `jit` or `grad`.
+    jax.config.update("jax_enable_x64", True)
+
+from estimax.errors import DataError, FitWarning, ModelError
+from estimax.estimate.verbs import map_estimate, mle
+from estimax.model.model import Model
+from estimax.model.parameters import (
+    Correlation,
+    Covariance,
+    Interval,
+    Ordered,
+    Positive,
+    Real,
+    Simplex,
+)
+from estimax.results.fit import Fit
+from estimax.solve.status import Status

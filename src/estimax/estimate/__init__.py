@@ -1,0 +1,1 @@
+"""Point estimates: the verbs, and the drivers that run the solvers' kernels."""

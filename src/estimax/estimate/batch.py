@@ -1,0 +1,211 @@
+"""Drives a batch: chunks of members go to the workers, and each chunk runs in lanes."""
+
+import pickle
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from estimax.errors import optional
+from estimax.estimate import kernels
+from estimax.estimate.precision import spoiled
+from estimax.estimate.single import finish, fit_one, on_host
+from estimax.execute.chunks import floats, padded
+from estimax.execute.devices import on_cpu
+from estimax.execute.lanes import run_in_lanes
+from estimax.execute.workers import in_order, in_parallel, progress_bar
+from estimax.model.objective import Inputs, Objective, objective_for
+from estimax.model.task import Part, Task
+from estimax.program.derivatives import Quadratic
+from estimax.program.hoist import Hoisted
+from estimax.program.rules import FAST, QUICK_TO_COMPILE
+from estimax.results.fit import Report
+from estimax.solve import newton
+from estimax.solve.status import Reason
+
+_CAREFUL_LANES = 256  # on a GPU; a CPU takes the hard members one at a time
+
+
+class Plan(NamedTuple):
+    """How to fit any chunk of one part."""
+
+    objective: Objective
+    shared: Inputs
+    dense: bool
+    single: bool
+
+
+def sizes(objective: Objective) -> tuple[int, int]:
+    """Lanes, which together should fit in cache or fill a card; and members in a chunk."""
+    work = objective.size + objective.space.size**2
+    if not objective.space.scalar:
+        work *= max(objective.space.size // 4, 1)
+    budget, most, turns = (2**13, 64, 32) if on_cpu() else (2**24, 2**16, 4)
+    lanes = int(np.clip(2 ** np.floor(np.log2(budget / work)), 1, most))
+    return lanes, int(np.clip(2**22 // work, 1, max(lanes * turns, 128))) if on_cpu() else lanes * turns
+
+
+def _in_lanes(objective: Objective, own: Inputs, shared: Inputs, count: Array) -> Report:
+    size, ends = objective.space.size, objective.space.ends
+
+    def evaluate(x: Array, own: Inputs, shared: Inputs) -> Quadratic:
+        return kernels.expansion(lambda x: objective(x, own | shared), objective, x)
+
+    x = jax.vmap(lambda own: kernels.usable_start(objective, own | shared))(own)
+    one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), (x, own))
+    hoisted = Hoisted(evaluate, *one, shared, FAST if on_cpu() else QUICK_TO_COMPILE)
+    common = hoisted.store_shared(shared)
+    stored = jax.vmap(lambda own: hoisted.store_own(own, shared))(own)
+
+    def advance(state: newton.State, stored: Any) -> tuple[newton.State, Array, Array]:
+        state = newton.step(state, hoisted(state.trial, stored, common), ends, newton.QUICK_STEPS)
+        row = jnp.concatenate([jnp.ravel(a).astype(x.dtype) for a in (state.x, *state.here, state.outcome)])
+        return state, state.outcome != newton.CLIMBING, row
+
+    def conclude(row: Array, own: Inputs) -> Report:
+        x, value, gradient, curvature, outcome = jnp.split(row, np.cumsum([size, 1, size, size**2]))
+        here = Quadratic(value[0], gradient, curvature.reshape(size, size))
+        return kernels.report(objective, own | shared, newton.conclude(x, here, outcome[0]))
+
+    width = size**2 + 2 * size + 2
+    rows = run_in_lanes(newton.start, advance, x, stored, count, sizes(objective)[0], width)
+    return jax.vmap(conclude)(rows, own)
+
+
+def _carefully(objective: Objective, own: Inputs, shared: Inputs, x: Array) -> Report:
+    return jax.vmap(lambda own, x: kernels.fit_carefully(objective, own | shared, x))(own, x)
+
+
+def _quickly(plan: Plan, own: Inputs) -> Report:
+    count, size = _count(own), sizes(plan.objective)[1]
+    kernel = plan.objective.kernel(_in_lanes, "throughput")
+    chunk = {name: padded(values, size) for name, values in own.items()}
+    shared = {name: floats(values) for name, values in plan.shared.items()}
+    return Report(*(np.array(np.asarray(a)[:count]) for a in kernel(chunk, shared, np.int32(count))))
+
+
+def fit_chunk(plan: Plan, own: Inputs) -> tuple[Report, int]:
+    """The members' reports, and how many of them needed more than single precision."""
+    objective, count = plan.objective, _count(own)
+
+    def some(index: Any) -> Inputs:
+        return {name: values[index] for name, values in own.items()}
+
+    if not plan.dense or not objective.space.size or sizes(objective)[1] < 8:
+        found = [fit_one(objective, some(i) | plan.shared, plan.dense, plan.single, False) for i in range(count)]
+        return stack([report for report, _ in found]), sum(again for _, again in found)
+
+    refitted = np.zeros(0, int)
+    if plan.single:
+        with jax.enable_x64(False):
+            report = _quickly(plan, own)
+        report = Report(*(a.astype(float) if a.dtype == np.float32 else a for a in report))
+        blurred = spoiled({n: own[n] if n in own else np.asarray(plan.shared[n])[None] for n in objective.shapes})
+        refitted = np.flatnonzero((report.reason != Reason.SOUND) | blurred)
+        if len(refitted):
+            place(report, refitted, _quickly(plan, some(refitted)))
+    else:
+        report = _quickly(plan, own)
+
+    hard = np.flatnonzero(report.reason == Reason.UNDECIDED)
+    if on_cpu():
+        for i in hard:
+            place(report, i, finish(objective, some(i) | plan.shared, report.x[i]))
+    else:
+        for group in np.split(hard, range(_CAREFUL_LANES, len(hard), _CAREFUL_LANES)) if len(hard) else ():
+            chunk, x = jax.tree.map(lambda a: padded(a, _CAREFUL_LANES), (some(group), report.x[group]))
+            found = objective.kernel(_carefully)(chunk, jax.tree.map(floats, plan.shared), x)
+            place(report, group, Report(*(a[: len(group)] for a in on_host(found))))
+    return report, int(np.sum(report.reason[refitted] != Reason.BAD_VALUES))
+
+
+def fit_batch(task: Task, dense: bool, single: bool, executor: Any) -> tuple[Report, int]:
+    assert task.count is not None
+    report, refitted = _unfitted(task, dense), 0
+    with progress_bar(task.count, " fits") as bar:
+        for part in task.parts:
+            plan = Plan(part.objective, part.shared, dense, single)
+            size = sizes(part.objective)[1] if dense else 1
+            starts = range(0, len(part.members), size)
+            if executor is None:
+                chunks = in_parallel(lambda i: fit_chunk(plan, part.chunk(i, i + size)), starts)  # noqa: B023
+            else:
+                chunks = _on_cluster(executor, plan, part, size)
+            done = 0
+            for found, again in chunks:
+                members = part.members[done : done + len(found.reason)]
+                contiguous = members[-1] - members[0] == len(members) - 1
+                place(report, slice(members[0], members[-1] + 1) if contiguous else members, found)
+                done, refitted = done + len(members), refitted + again
+                bar.update(len(members))
+    return report, refitted
+
+
+def _on_cluster(executor: Any, plan: Plan, part: Part, size: int) -> Iterator[tuple[Report, int]]:
+    """Each job carries all that it needs, so the scheduler can rerun it on any worker."""
+    objective = plan.objective
+    shared = {name: np.asarray(values) for name, values in plan.shared.items()}
+    packed = optional("cloudpickle", "dask").dumps(
+        (objective.model, objective.form, shared, plan.dense, plan.single)
+    )
+    span = 4 * size  # enough work to outweigh a round trip
+
+    def submit(start: int) -> Any:
+        return executor.submit(_fit_remotely, packed, part.chunk(start, start + span), size)
+
+    threads = sum(executor.nthreads().values())
+    return in_order(submit, range(0, len(part.members), span), 4 * max(threads, 2))
+
+
+@lru_cache(maxsize=4)
+def _unpack(packed: bytes) -> Plan:
+    model, form, *rest = pickle.loads(packed)
+    return Plan(objective_for(model, form), *rest)
+
+
+def _fit_remotely(packed: bytes, own: Inputs, size: int) -> tuple[Report, int]:
+    with jax.enable_x64(True):
+        chunks = [
+            fit_chunk(_unpack(packed), {name: a[i : i + size] for name, a in own.items()})
+            for i in range(0, _count(own), size)
+        ]
+    reports, counts = zip(*chunks, strict=True)
+    return Report(*map(np.concatenate, zip(*reports, strict=True))), sum(counts)
+
+
+def _unfitted(task: Task, dense: bool) -> Report:
+    """Room for every member. One that belongs to no part had no usable data."""
+    entries, size = task.model.entries.size, task.objective.space.size
+    complete = sum(len(part.members) for part in task.parts) == task.count
+
+    def blank(value: Any, *shape: int, dtype: Any = float) -> np.ndarray:
+        shape = (task.count or 0, *shape)
+        return np.empty(shape, dtype) if complete else np.full(shape, value, dtype)
+
+    return Report(
+        estimate=blank(np.nan, entries),
+        cov=blank(np.nan, *[entries * dense] * 2),
+        flags=blank(0, entries, dtype=np.int8),
+        log_likelihood=blank(np.nan),
+        value=blank(np.nan),
+        n_obs=blank(0),
+        reason=blank(Reason.BAD_VALUES, dtype=np.int32),
+        x=blank(np.nan, size),
+    )
+
+
+def place(report: Report, members: Any, found: Report) -> None:
+    for array, values in zip(report, found, strict=True):
+        array[members] = values
+
+
+def stack(reports: list[Report]) -> Report:
+    return Report(*map(np.stack, zip(*reports, strict=True)))
+
+
+def _count(own: Inputs) -> int:
+    return len(next(iter(own.values())))

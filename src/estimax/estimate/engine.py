@@ -1,0 +1,180 @@
+"""Chooses a driver for a task, and turns what it reports into a `Fit`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from estimax.errors import DataError, ModelError, check_choice, check_count, listed, warn
+from estimax.estimate import kernels, multistart, stochastic, traced
+from estimax.estimate.batch import fit_batch
+from estimax.estimate.precision import refuse_spoiled
+from estimax.estimate.single import finish, fit_one
+from estimax.execute.devices import is_traced
+from estimax.model import diagnose
+from estimax.model.columns import rows_named
+from estimax.model.members import map_members
+from estimax.model.seeds import Seed, as_key
+from estimax.model.space import assign
+from estimax.model.task import Task
+from estimax.results.context import Outline, Source
+from estimax.results.fit import Fit, Report
+from estimax.solve.status import Reason
+
+
+class Settings(NamedTuple):
+    """The options that say how to maximise, rather than what."""
+
+    starts: int | Sequence[Mapping[str, Any]] = 1
+    seed: Seed = 0
+    method: Any = None
+    steps: int | None = None
+    batch_size: int | None = None
+    dtype: Any = None
+    executor: Any = None
+
+    @property
+    def optax(self) -> bool:
+        return hasattr(self.method, "init") and hasattr(self.method, "update")
+
+    def check(self, task: Task) -> None:
+        if not self.optax:
+            check_choice("method", self.method, (None, "newton", "lbfgs"))
+            if self.batch_size is not None or self.steps is not None:
+                raise ModelError("batch_size= and steps= need an optax method, such as optax.adam(0.01).")
+        if self.dtype is not None:
+            check_choice("dtype", np.dtype(self.dtype).name, ("float32", "float64"))
+        for option in ("steps", "batch_size"):
+            if getattr(self, option) is not None:
+                check_count(option, getattr(self, option))
+        if self.batch_size is not None and (task.count is not None or is_traced()):
+            raise ModelError("batch_size= is for one large data set, outside jit and vmap.")
+        if self.executor is not None and (task.count is None or is_traced()):
+            raise ModelError("executor= spreads the members of a batch, outside jit and vmap.")
+        if self.single and is_traced():
+            raise ModelError("dtype= cannot change precision inside jit, vmap or grad.")
+        if self.method == "newton":
+            kernels.check_dense(task.model.entries.size)
+
+    @property
+    def single(self) -> bool:
+        return self.dtype is not None and np.dtype(self.dtype) == np.float32
+
+
+def estimate(task: Task, settings: Settings) -> Fit:
+    """Fit, raise for one data set that cannot be used, and warn once for what is not OK."""
+    settings.check(task)
+    if is_traced():
+        return maximise(task, settings)
+    if not jax.config.jax_enable_x64:
+        for part in task.parts:
+            shared = {name: np.asarray(values)[None] for name, values in part.shared.items()}
+            refuse_spoiled({n: (shared | part.own)[n][:] for n in part.objective.shapes})
+        with jax.enable_x64(True):  # for the members that single precision cannot settle
+            return estimate(task, settings._replace(dtype=settings.dtype or np.float32))
+    fit = maximise(task, settings)
+    if task.count is None:
+        raise_for_data(task, fit.report)
+    if fit.report.reason.any():
+        warn(fit.message)
+    return fit
+
+
+def maximise(task: Task, settings: Settings) -> Fit:
+    """Fit without raising or warning: the verdict is in `status` alone."""
+    starts = settings.starts
+    if isinstance(starts, Sequence) and starts:
+        report, refitted = _from_start(_restarted(task, starts[0]), settings)
+        others = (_restarted(task, start) for start in starts[1:])
+    else:
+        report, refitted = _from_start(task, settings)
+        others = map(partial(_scattered, task, report, settings.seed), range(check_count("starts", starts) - 1))
+    reports = [report]
+    for other in others:
+        found = _from_start(other, settings)[0]
+        report = multistart.better(report, found)
+        reports += [found] * (task.count is None)
+
+    notes = []
+    if refitted:
+        which = "this fit" if task.count is None else f"{refitted:,} of the fits"
+        notes.append(f"Single precision was not enough for {which}, so double was used.")
+    kind = "observed" if task.objective.form.target == "likelihood" else "posterior"
+    kind = "sandwich" if task.request.weighting == "sampling" else kind
+    fit = Fit(report, Outline.of(task, *notes), kind, Source.of(task), deferred=_covariance)
+    if starts == 1 or task.count is not None or is_traced():
+        return fit
+    modes = tuple(replace(fit, report=mode) for mode in multistart.distinct_modes(reports))
+    return replace(fit, modes=modes)
+
+
+def raise_for_data(task: Task, report: Report) -> None:
+    objective, reason = task.objective, report.reason
+    if reason == Reason.BAD_VALUES:
+        raise diagnose.bad_values(objective, task.arrays, task.kept)
+    if reason == Reason.IMPOSSIBLE or (reason == Reason.UNDECIDED and not np.isfinite(report.value)):
+        raise diagnose.impossible(objective, task.arrays, task.kept)
+    if reason == Reason.NAN_DERIVATIVE and objective.term_shape:
+        rows = diagnose.undifferentiable_rows(objective, task.inputs(), report.x)
+        if len(rows):
+            names = listed(np.array(task.model.entries.labels)[report.flags > 0])
+            raise DataError(
+                f"In {rows_named(rows if task.kept is None else task.kept[rows])} the log-density "
+                f"is finite but its derivative in {names} is not. Keep the input of each sqrt, log "
+                "or power valid there, also in the unused branch of a jnp.where."
+            )
+
+
+def _from_start(task: Task, settings: Settings) -> tuple[Report, int]:
+    size = task.objective.space.size
+    dense = settings.method == "newton" or not size
+    dense |= settings.method != "lbfgs" and size <= kernels.MOST_FOR_NEWTON
+    if settings.optax and size:
+        task = task.changed(_ascended(task, settings))
+    if is_traced():
+        return map_members(task, traced.fit_dense if dense else traced.fit_sparse), 0
+    if task.count is None:
+        return fit_one(task.objective, task.arrays, dense, settings.single)
+    return fit_batch(task, dense, settings.single, settings.executor)
+
+
+def _ascended(task: Task, settings: Settings) -> Any:
+    """Where the users' optimiser gets to. The usual solver then finishes and gives the verdict."""
+
+    ascent = stochastic.Ascent(settings.method, settings.steps or 1000)
+    if task.count is None:
+        return ascent.run(task.objective, task.arrays, settings.batch_size, settings.seed)
+    return map_members(task, ascent)
+
+
+def _restarted(task: Task, start: Mapping[str, Any]) -> Task:
+    request, space = task.request, task.objective.space
+    options = {"init": request.init, "starts": start, "fixed": request.fixed}
+    return task.changed(assign(space.kinds, space.entries, options, task.count)[0])
+
+
+def _scattered(task: Task, first: Report, seed: Seed, number: int) -> Task:
+    common = as_key(seed), np.int32(number)
+    return task.changed(map_members(task, multistart.another_start, (first,), common))
+
+
+def _covariance(fit: Fit) -> Any:
+    """The covariance that L-BFGS left until it was asked for."""
+    kernels.check_dense(fit.outline.entries.size)
+    if fit.batched:
+        return np.stack([member.cov for member in fit])
+    if fit.source.fetch is None:
+        raise ModelError("This fit no longer holds its data. Ask for the covariance beforehand.")
+    task, report = fit.source.fetch(), fit.report
+    objective, inputs = task.objective, task.inputs()
+    if is_traced():
+        cov = kernels.report_again(objective, inputs, report.x).cov
+        return jax.numpy.where(fit.ok, cov, np.nan)
+    if fit.ok:
+        return np.asarray(objective.kernel(kernels.report_again, "large")(inputs, report.x).cov)
+    if objective.space.size <= kernels.MOST_FOR_DIAGNOSIS and report.reason < Reason.BAD_VALUES:
+        return finish(objective, inputs, report.x).cov
+    return np.full([len(report.estimate)] * 2, np.nan)

@@ -1,0 +1,155 @@
+"""One fit as pure functions of its inputs. Every driver is built from these."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from estimax.errors import ModelError
+from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.program.derivatives import Quadratic, expand, expand_scalars
+from estimax.program.flat import rewrite
+from estimax.program.rules import QUICK_TO_COMPILE
+from estimax.results.fit import Report
+from estimax.results.messages import ON_BOUND, SUSPECT
+from estimax.solve import careful, lbfgs, newton
+from estimax.solve.status import Reason, Solution, Status, status_of
+from estimax.solve.terrain import Terrain
+from estimax.solve.whiten import invert
+
+MOST_FOR_NEWTON = 200  # beyond this many parameters, L-BFGS
+MOST_FOR_DIAGNOSIS = 1000  # beyond this many, no dense Hessian unless it is asked for
+_MOST_FOR_HESSIAN = 15_000  # a few copies of this matrix fill 8 GB
+
+
+def check_dense(size: int) -> None:
+    if size > _MOST_FOR_HESSIAN:
+        raise ModelError(
+            f"A dense Hessian of {size:,} parameters would take {8e-9 * size**2:,.0f} GB; the limit "
+            f"is {_MOST_FOR_HESSIAN:,}. The default method (L-BFGS) finds the estimate without it. "
+            "For errors, use ex.sample or ex.variational, or hold most parameters with fixed=."
+        )
+
+
+def expansion(function: Callable[[Any], Array], objective: Objective, x: Array) -> Quadratic:
+    """The derivatives in whichever mode runs faster for these parameters."""
+    scalars = objective.space.scalar and len(x) <= 6
+    return expand_scalars(function, x) if scalars else expand(function, x)
+
+
+def usable_start(objective: Objective, inputs: Inputs) -> Array:
+    """The start; NaN for unusable data, at which any climb stops at once."""
+    x = objective.start(inputs)
+    return jnp.where(objective.usable(x, inputs), x, np.nan)
+
+
+def climb_newton(objective: Objective, inputs: Inputs) -> Solution:
+    evaluate = rewrite(lambda x: expand(lambda x: objective(x, inputs), x), QUICK_TO_COMPILE)
+    state = newton.start(usable_start(objective, inputs))
+    state = newton.climb(evaluate, state, objective.space.ends, newton.QUICK_STEPS)
+    return newton.conclude(state.x, state.here, state.outcome)
+
+
+def climb_lbfgs(objective: Objective, inputs: Inputs) -> Solution:
+    def run(inputs: Inputs) -> Solution:
+        x = usable_start(objective, inputs)
+        return lbfgs.maximise(lambda x: objective(x, inputs), x, objective.space.ends)
+
+    found = rewrite(run, QUICK_TO_COMPILE)(inputs)
+    undecided = (found.reason != Reason.SOUND) & (objective.space.size <= MOST_FOR_DIAGNOSIS)
+    undecided |= ~jnp.isfinite(found.value)
+    return found._replace(reason=jnp.where(undecided, Reason.UNDECIDED, found.reason))
+
+
+def settle(objective: Objective, inputs: Inputs, x: Array) -> Solution:
+    size = objective.size + objective.space.size
+    terrain = Terrain(lambda x: objective(x, inputs), objective.space.ends, objective.kinked, size)
+    return careful.settle(terrain, objective.start(inputs), x)
+
+
+def fit_newton(objective: Objective, inputs: Inputs) -> Report:
+    return report(objective, inputs, climb_newton(objective, inputs))
+
+
+def fit_lbfgs(objective: Objective, inputs: Inputs) -> Report:
+    return report(objective, inputs, climb_lbfgs(objective, inputs))
+
+
+def fit_carefully(objective: Objective, inputs: Inputs, x: Array) -> Report:
+    return report(objective, inputs, settle(objective, inputs, x), thorough=True)
+
+
+def fit_nothing(objective: Objective, inputs: Inputs) -> Report:
+    """With every parameter fixed there is only the value to work out."""
+    x = jnp.zeros(0)
+    value = objective(x, inputs)
+    reason = jnp.where(jnp.isfinite(value), Reason.SOUND, Reason.IMPOSSIBLE)
+    reason = jnp.where(objective.usable(x, inputs), reason, Reason.BAD_VALUES)
+    return report(objective, inputs, Solution(x, value, jnp.zeros((0, 0)), reason, x != x, x))
+
+
+def report_again(objective: Objective, inputs: Inputs, x: Array) -> Report:
+    """The report of a sound fit, now with the covariance that L-BFGS left out."""
+    product = lbfgs.curvature_product(lambda x: objective(x, inputs), x)[1]
+    width = int(np.clip(2**22 // objective.size, 1, 256))
+    curvature = jax.lax.map(product, jnp.eye(len(x)), batch_size=width)
+    sound = jnp.asarray(Reason.SOUND)
+    found = Solution(x, objective(x, inputs), invert(curvature), sound, x != x, jnp.zeros_like(x))
+    return report(objective, inputs, found)
+
+
+def scores(objective: Objective, inputs: Inputs, x: Array) -> Array:
+    """The gradient of each observation's unweighted term."""
+    return jax.jacfwd(lambda x: objective.terms(objective.space.constrain(x, inputs[GIVEN]), inputs))(x)
+
+
+def report(objective: Objective, inputs: Inputs, found: Solution, thorough: bool = False) -> Report:
+    """Carry a solution over to the declared scale, and withhold the errors that do not exist.
+
+    Unless `thorough`, no coordinate is at an end, which saves a good deal of compiling.
+    """
+    space, given, x = objective.space, inputs[GIVEN], found.x
+    reason = jnp.where(jnp.any(jnp.isnan(x)), Reason.BAD_VALUES, found.reason).astype(np.int32)
+    status = status_of(reason)
+    estimate = space.declared(x, given)
+    log_likelihood = found.value - objective.penalty(x, space.constrain(x, given))
+    flags = jnp.zeros(len(estimate), np.int8)
+    unknown = jnp.broadcast_to(status != Status.OK, estimate.shape)
+    deferred = found.cov.size == 0 and space.size > 0
+
+    if thorough or deferred:
+
+        def moved_by(coordinates: Array, at: Array = x) -> Array:
+            spread = coordinates * (1 + np.sqrt(np.arange(len(x))) % 1)  # so that nothing cancels
+            return space.push(at, given, spread) != 0
+
+        held = jnp.where(found.side < 0, space.ends.bounded_below, space.ends.bounded_above)
+        held &= found.side != 0
+        on_bound = jnp.where(held, 800 * found.side, x)  # where exp is exactly 0
+        estimate = space.declared(on_bound, given)
+        pinned = moved_by(held) & ~moved_by(~held, on_bound)
+        suspect = moved_by(found.suspect, on_bound)
+        bound = jnp.where(jnp.any(pinned), pinned, moved_by(held))
+        flags = (SUSPECT * suspect + ON_BOUND * bound).astype(np.int8)
+        partly = (status <= Status.AT_BOUNDARY) | (reason == Reason.ASYMPTOTE)
+        unknown = jnp.where(partly, suspect | pinned, True)
+
+    cov = found.cov
+    if not deferred:
+        if objective.form.weights == "sampling":
+            weights = inputs[WEIGHTS][:, None] * objective.n_obs(inputs) / jnp.sum(inputs[WEIGHTS])
+            influence = jnp.where(weights > 0, weights * scores(objective, inputs, x), 0) @ cov
+            cov = influence.T @ influence
+        cov = space.jacobian_times(x, given, space.jacobian_times(x, given, cov).T)
+        unknown &= ~space.fixed
+        cov = jnp.where(unknown[:, None] | unknown, np.nan, (cov + cov.T) / 2)
+        cov = jnp.where(space.fixed[:, None] | space.fixed, 0, cov) if space.fixed.any() else cov
+
+    bad = status == Status.BAD_DATA
+    estimate = jnp.where(bad & ~space.fixed, np.nan, estimate)
+    log_likelihood = jnp.where(bad, np.nan, log_likelihood)
+    n_obs = objective.n_obs(inputs)
+    return Report(estimate, cov, flags, log_likelihood, found.value, n_obs, reason, x)

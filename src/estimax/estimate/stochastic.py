@@ -1,0 +1,94 @@
+"""Ascent by any optax optimiser, on all the data or on minibatches."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from estimax.execute.chunks import floats, pick
+from estimax.execute.devices import is_traced
+from estimax.execute.workers import progress_bar
+from estimax.model.independence import require_independent, require_terms
+from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.model.seeds import Seed, as_generator
+from estimax.solve.newton import off_round_numbers
+
+_STRIDE = 100  # steps in one compiled call
+
+
+class Ascent(NamedTuple):
+    method: Any
+    steps: int
+
+    def __call__(self, objective: Objective, inputs: Inputs) -> Array:
+        return self.run(objective, inputs, None, 0)
+
+    def run(self, objective: Objective, arrays: Inputs, batch_size: int | None, seed: Seed) -> Any:
+        return _ascend(objective, arrays, self.method, self.steps, batch_size, seed)
+
+
+def _ascend(
+    objective: Objective, arrays: Inputs, method: Any, steps: int, batch_size: int | None, seed: Seed
+) -> Any:
+    """The declared parameters after `steps` steps. The loss is the mean over observations."""
+    import optax  # on use: small fits should not wait for it
+
+    n, names = objective.n_rows, ()
+    if batch_size is not None and batch_size < n:
+        require_terms(objective, "batch_size=")
+        require_independent(objective, arrays, "batch_size=")
+        names = objective.rows + (WEIGHTS,) * (WEIGHTS in arrays)
+        objective = objective.with_rows(batch_size)
+    rest = {name: floats(values) for name, values in arrays.items() if name not in names}
+    optimiser, share = optax.with_extra_args_support(method), objective.n_rows / n
+
+    def stride(objective: Objective, carry: Any, batches: Inputs, rest: Inputs, left: Array) -> Any:
+        def step(i: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            inputs = rest | {name: values[i] for name, values in batches.items()}
+
+            def loss(x: Array) -> Array:
+                p = objective.space.constrain(x, inputs[GIVEN])
+                total = objective.log_likelihood(p, inputs) + share * objective.penalty(x, p)
+                return -total / objective.n_terms
+
+            x, state = carry
+            value, gradient = jax.value_and_grad(loss)(x)
+            move, state = optimiser.update(gradient, state, x, value=value, grad=gradient, value_fn=loss)
+            fine = jnp.isfinite(value + jnp.sum(move))
+            return jax.tree.map(lambda a, b: jnp.where(fine, a, b), (x + move, state), carry)
+
+        return lax.fori_loop(0, left, step, carry)
+
+    def begin(objective: Objective, inputs: Inputs) -> tuple[Array, Any]:
+        x = off_round_numbers(objective.start(inputs))
+        return x, optimiser.init(x)
+
+    if is_traced():
+        x = stride(objective, begin(objective, rest), {}, rest, jnp.asarray(steps))[0]
+        return objective.space.declared(x, rest[GIVEN])
+
+    # Only the latest optimiser's code is kept, since each call of optax.adam makes a new one.
+    latest: dict[Any, Any] = objective.cached("optimiser", dict)
+    if (method, share) not in latest:
+        latest.clear()
+        latest[method, share] = objective.compile(begin, "once"), objective.compile(stride, "large")
+    begun, strode = latest[method, share]
+    rng = as_generator(seed)
+
+    def draw(count: int) -> Inputs:
+        rows = rng.integers(n, size=(count, objective.n_rows * bool(names)))
+        return {name: floats(pick(arrays[name], rows)) for name in names}
+
+    carry = begun(rest | {name: values[0] for name, values in draw(1).items()})
+    with progress_bar(steps, " steps") as bar:
+        for done in range(0, steps, _STRIDE):
+            left = np.int32(min(_STRIDE, steps - done))
+            carry = jax.block_until_ready(strode(carry, draw(_STRIDE), rest, left))
+            bar.update(int(left))
+    return np.asarray(objective.kernel(_declared, "once")(carry[0], rest[GIVEN]))
+
+
+def _declared(objective: Objective, x: Array, given: Array) -> Array:
+    return objective.space.declared(x, given)

@@ -1,0 +1,100 @@
+"""Maximum likelihood and maximum a posteriori estimates."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from estimax.estimate.engine import Settings, estimate
+from estimax.model.batches import make_task
+from estimax.model.model import Model
+from estimax.model.seeds import Seed
+from estimax.model.task import Request
+from estimax.results.fit import Fit
+
+
+def mle(
+    model: Model,
+    data: Any,
+    *,
+    init: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    starts: int | Sequence[Mapping[str, Any]] = 1,
+    seed: Seed = 0,
+    method: Any = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    dtype: Any = None,
+    missing: str = "raise",
+    frequency_weights: Any = None,
+    sampling_weights: Any = None,
+    batch: bool | str | Sequence[str] = False,
+    by: str | Sequence[str] | None = None,
+    executor: Any = None,
+) -> Fit:
+    """The maximum likelihood estimate, its covariance and a verdict. Priors are ignored.
+
+    The covariance is the inverse of the observed information, minus the Hessian of the
+    log-likelihood on the declared scale. `jax.jit`, `jax.vmap` and `jax.grad` accept this call.
+
+    Args:
+        model: What to fit.
+        data: An array, a list, a mapping of arrays, or a pandas, Polars or Arrow table.
+        init: Starting values by name or label (`"beta[0]"`). They may carry a batch axis.
+        fixed: Values to hold, given in the same way.
+        starts: How many starts to try, or a list of them. The best valid estimate wins.
+        seed: For further starts and for minibatches.
+        method: `"newton"` (the default up to 200 parameters), `"lbfgs"`, or an optax optimiser.
+            After an optimiser's `steps`, the default method finishes and gives the verdict.
+        steps: For an optax optimiser; 1,000 by default.
+        batch_size: Rows in each minibatch of an optax optimiser.
+        dtype: `"float32"` tries single precision first, and says where it was not enough.
+        missing: `"drop"` omits rows with missing values instead of raising.
+        frequency_weights: How often each row occurred: an array, or a column's name.
+        sampling_weights: Survey weights. The errors are then sandwich errors.
+        batch: `True` if every array has a leading batch axis, or `data` is a list of data
+            sets; or the names of the batched columns, the others being shared.
+        by: The column or columns of a long table whose groups are fitted separately.
+        executor: A `dask.distributed.Client` to spread a batch over.
+
+    Raises:
+        DataError: If one data set cannot be used. In a batch that member gets `BAD_DATA`.
+        ModelError: If the model or an option is at fault.
+
+    Example:
+        >>> coin = ex.Model(lambda p, y: dist.Bernoulli(p.theta), {"theta": ex.Interval(0, 1)},
+        ...                 observed=True)
+        >>> fit = ex.mle(coin, [1, 1, 0, 1, 1, 1, 0, 1, 1, 0])
+        >>> print(f"{fit.params.theta:.3f} +- {fit.stderr.theta:.3f}", fit.ok)
+        0.700 +- 0.145 True
+    """
+    request = Request("likelihood", init, fixed, missing, frequency_weights, sampling_weights, batch, by)
+    settings = Settings(starts, seed, method, steps, batch_size, dtype, executor)
+    return estimate(make_task(model, data, request), settings)
+
+
+def map_estimate(
+    model: Model,
+    data: Any,
+    *,
+    init: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    starts: int | Sequence[Mapping[str, Any]] = 1,
+    seed: Seed = 0,
+    method: Any = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    dtype: Any = None,
+    missing: str = "raise",
+    frequency_weights: Any = None,
+    sampling_weights: Any = None,
+    batch: bool | str | Sequence[str] = False,
+    by: str | Sequence[str] | None = None,
+    executor: Any = None,
+) -> Fit:
+    """The maximum of likelihood times prior on the declared scale, with no Jacobian.
+
+    The covariance is the inverse of minus the Hessian of the log-posterior. The options are
+    those of `mle`.
+    """
+    request = Request("joint", init, fixed, missing, frequency_weights, sampling_weights, batch, by)
+    settings = Settings(starts, seed, method, steps, batch_size, dtype, executor)
+    return estimate(make_task(model, data, request), settings)

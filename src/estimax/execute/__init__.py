@@ -1,0 +1,1 @@
+"""Compiling kernels, and running them over chunks, threads, devices and clusters."""

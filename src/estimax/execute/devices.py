@@ -1,0 +1,16 @@
+"""Where code is running: on which kind of device, and whether under a JAX transformation."""
+
+import jax
+from jax.extend.core import find_top_trace
+
+with jax.core.eval_context():
+    _EAGER = find_top_trace(())
+
+
+def is_traced() -> bool:
+    """Whether the caller is inside `jit`, `vmap`, `grad` or the like."""
+    return find_top_trace(()) is not _EAGER
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"

@@ -1,0 +1,1 @@
+"""Parameters, priors and data, and the objective that they make together."""

@@ -1,0 +1,268 @@
+"""Turns each way of giving many data sets into parts that share a compiled shape."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from estimax.errors import DataError, ModelError, listed, unknown
+from estimax.execute.chunks import Ragged, cut
+from estimax.execute.devices import is_traced
+from estimax.model import columns
+from estimax.model.independence import is_independent, require_independent
+from estimax.model.model import Model, check_model
+from estimax.model.objective import GIVEN, WEIGHTS, Form, Inputs, Objective
+from estimax.model.task import (
+    Part,
+    Request,
+    Task,
+    bind,
+    complete_rows,
+    labels_of,
+    outline,
+    read_arrays,
+    single,
+)
+
+# Below this many rows of padding in all, another compiled length would not pay for itself.
+_WORTH_COMPILING = 2e5
+
+
+def make_task(model: Model, data: Any, request: Request, labels: Any = None) -> Task:
+    check_model(model)
+    request.check()
+    if request.by is not None:
+        return _grouped(model, data, request)
+    if request.batch is False or request.batch is None:
+        return single(model, data, request, labels)
+    if isinstance(data, list | tuple):
+        return _listed(model, data, request)
+    return _stacked(model, data, request)
+
+
+@dataclass
+class _Builder:
+    model: Model
+    form: Form
+    request: Request
+    given: Any
+    dropped: int = 0
+
+    def part(self, own: Inputs, shared: Inputs, members: np.ndarray, pad: bool = False) -> Part:
+        if self.given.ndim > 1:
+            own = own | {GIVEN: self.given[members]}
+        else:
+            shared = shared | {GIVEN: self.given}
+        one = {name: jax.ShapeDtypeStruct(own[name].shape[1:], float) for name in own}
+        request = self.request
+        if pad and request.weighting is None:
+            request = request._replace(frequency_weights=WEIGHTS)
+        return Part(bind(self.model, self.form, one | shared, request), own, shared, members)
+
+    def ragged(
+        self,
+        long: Inputs,
+        lengths: np.ndarray,
+        members: np.ndarray,
+        own: Inputs,
+        shared: Inputs,
+        rows: np.ndarray | None = None,
+    ) -> list[Part]:
+        """Parts for members whose rows follow each other in `long`, taken in the order `rows`."""
+        long = {name: np.asarray(values) for name, values in long.items()}
+
+        def whole() -> tuple[Objective, Inputs]:
+            first = {name: cut(values, 0, 1)[0] for name, values in own.items()}
+            # One length for every batch, so that asking traces nothing new.
+            spread = np.linspace(0, lengths.sum() - 1, 1001).astype(int)
+            sample = {name: values[spread] for name, values in long.items()}
+            arrays = sample | first | shared | {GIVEN: np.atleast_2d(self.given)[0]}
+            return bind(self.model, self.form, arrays, self.request), arrays
+
+        if self.request.missing == "drop" and not (keep := complete_rows(long, list(long))).all():
+            require_independent(*whole(), 'missing="drop"')
+            rows = np.arange(len(keep)) if rows is None else rows
+            owner = np.repeat(np.arange(len(lengths)), lengths)[keep[rows]]
+            self.dropped += len(rows) - len(owner)
+            rows, lengths = rows[keep[rows]], np.bincount(owner, minlength=len(lengths))
+
+        starts, widths = np.cumsum(lengths) - lengths, lengths
+        pad = False
+        if len(np.unique(lengths[lengths > 0])) > 1:
+            with suppress(DataError, ModelError):  # a model may be tied to certain lengths
+                pad = _can_pad(*whole())
+        if pad:
+            widths = _padded_widths(lengths)
+        parts = []
+        for width in np.unique(widths[lengths > 0]).tolist():
+            chosen = np.flatnonzero((widths == width) & (lengths > 0))
+            runs = (rows, starts[chosen], lengths[chosen], width)
+            arrays = {WEIGHTS: Ragged(None, *runs)} if pad else {}
+            arrays |= {n: Ragged(values, *runs, n == WEIGHTS) for n, values in long.items()}
+            others = {name: np.asarray(values)[chosen] for name, values in own.items()}
+            parts.append(self.part(arrays | others, shared, members[chosen], pad))
+        return parts
+
+    def task(self, parts: list[Part], count: int, labels: Any, groups: Any = None) -> Task:
+        if not parts:
+            raise DataError("The data are empty: no member of the batch has a complete row.")
+        return Task(self.request, tuple(parts), count, labels, groups or {}, dropped=self.dropped)
+
+
+def _can_pad(objective: Objective, arrays: Inputs) -> bool:
+    return bool(objective.term_shape) and is_independent(objective, arrays)
+
+
+def _padded_widths(lengths: np.ndarray) -> np.ndarray:
+    """Powers of two, so that a few compiled shapes serve every length."""
+    widths = 2 ** np.ceil(np.log2(np.maximum(lengths, 8))).astype(int)
+    distinct = np.unique(widths)
+    for narrow, wide in zip(distinct, distinct[1:], strict=False):
+        if np.sum(wide - lengths[widths == narrow]) < _WORTH_COMPILING:
+            widths[widths == narrow] = wide
+    return widths
+
+
+def _builder(model: Model, layout: Any, request: Request, count: int) -> _Builder:
+    if count == 0:
+        raise DataError("The data are empty: the batch has no members.")
+    form, given = outline(model, layout, request, count)
+    return _Builder(model, form, request, given)
+
+
+def _stacked(model: Model, data: Any, request: Request) -> Task:
+    raws = columns.split(model.prepare(data))
+    named: Any = (request.batch,) if isinstance(request.batch, str) else request.batch
+    if not isinstance(named, bool | Sequence):
+        raise ModelError("batch must be True, or the names of the columns that have a batch axis.")
+    for name in () if named is True else named:
+        if name not in raws:
+            raise unknown("column", name, (each for each in raws if each != columns.ARRAY))
+
+    def batched(name: str) -> bool:
+        return named is True or name in named
+
+    layout = model.layout(raws, batched)
+    found = read_arrays(raws, layout, request.weights)
+    shared = {name: column.values for name, column in found.items()}
+    own = {
+        name: shared.pop(name)
+        for name, values in list(shared.items())
+        if (len(values.shape) > 1 if name == WEIGHTS else values.shape and batched(name))
+    }
+    counts = {values.shape[0] for values in own.values()}
+    if len(counts) != 1:
+        shapes = listed(f"{columns.describe(n)} has shape {c.values.shape}" for n, c in found.items())
+        raise DataError(
+            f"The batched columns need one leading axis in common, but {shapes}. If some are "
+            'shared by all members, name the others, as in batch=("y",).'
+        )
+    count = counts.pop()
+    builder, members = _builder(model, layout, request, count), np.arange(count)
+    parts = [builder.part(own, shared, members)]
+    if request.missing == "drop":
+        objective = parts[0].objective
+        n, names = objective.n_rows, objective.rows + (WEIGHTS,) * (WEIGHTS in found)
+        long = {}
+        for name in names:
+            values = np.asarray(own.pop(name) if name in own else shared.pop(name)[None])
+            long[name] = np.broadcast_to(values, (count, *values.shape[1:])).reshape(-1, *values.shape[2:])
+        parts = builder.ragged(long, np.full(count, n), members, own, shared)
+    return builder.task(parts, count, labels_of(found))
+
+
+def _grouped(model: Model, data: Any, request: Request) -> Task:
+    raws, keyed = columns.split(model.prepare(data)), columns.split(data)
+    assert request.by is not None
+    keys: dict[str, np.ndarray] = {}
+    codes: Any = 0
+    for name in (request.by,) if isinstance(request.by, str) else request.by:
+        if name not in keyed:
+            raise unknown("column", name, (each for each in keyed if each != columns.ARRAY))
+        values, places = columns.groups(name, keyed[name])
+        if keys:
+            joint, places = np.unique(codes * len(values) + places, return_inverse=True)
+            keys = {key: found[joint // len(values)] for key, found in keys.items()}
+            values = values[joint % len(values)]
+        keys[name], codes = values, places
+
+    layout = model.layout(raws, lambda _: False)
+    found = read_arrays(raws, layout, request.weights)
+    long = {n: c.values for n, c in found.items() if c.values.shape[:1] == codes.shape}
+    shared = {name: column.values for name, column in found.items() if name not in long}
+    if not long:
+        raise DataError(f"No column that the model reads has the {len(codes)} rows of by=.")
+    lengths = np.bincount(codes)
+    rows = None if np.all(codes[1:] >= codes[:-1]) else np.argsort(codes, kind="stable")
+    builder = _builder(model, layout, request, len(lengths))
+    parts = builder.ragged(long, lengths, np.arange(len(lengths)), {}, shared, rows)
+    return builder.task(parts, len(lengths), labels_of(found), keys)
+
+
+def _listed(model: Model, datasets: Sequence[Any], request: Request) -> Task:
+    if request.batch is not True:
+        raise ModelError("A list of data sets has no shared columns. Use batch=True.")
+    if not datasets:
+        raise DataError("The data are empty: the batch has no members.")
+    raws = [columns.split(model.prepare(data)) for data in datasets]
+    layout = _first_layout(model, raws)
+    weights = request.weights
+    if weights is None or isinstance(weights, str):
+        weights = [weights] * len(raws)
+    if len(weights) != len(raws):
+        raise DataError(f"There are {len(raws)} data sets but {len(weights)} sets of weights.")
+    found = [read_arrays(raw, layout, each) for raw, each in zip(raws, weights, strict=True)]
+    labels = _pool_labels(found)
+    builder = _builder(model, layout, request, len(found))
+    arrays = [{name: column.values for name, column in each.items()} for each in found]
+
+    if is_traced():
+        if len({tuple(values.shape for values in each.values()) for each in arrays}) > 1:
+            raise ModelError("Data sets of unequal length can only be fitted outside jit and vmap.")
+        own = {name: jax.numpy.stack([each[name] for each in arrays]) for name in arrays[0]}
+        return builder.task([builder.part(own, {}, np.arange(len(found)))], len(found), labels)
+
+    largest = max(arrays, key=lambda each: sum(values.size for values in each.values()))
+    row_names = bind(model, builder.form, largest, request).rows + (WEIGHTS,) * (WEIGHTS in largest)
+    alike = defaultdict(list)
+    for index, each in enumerate(arrays):
+        # A member whose columns differ in length is left out, and so reported as bad data.
+        if len({each[name].shape[:1] for name in row_names}) <= 1:
+            alike[tuple(each[name].shape[name in row_names :] for name in each)].append(index)
+    parts = []
+    for indices in alike.values():
+        chosen, members = [arrays[index] for index in indices], np.array(indices)
+        own = {n: np.stack([each[n] for each in chosen]) for n in largest if n not in row_names}
+        if not row_names:
+            parts.append(builder.part(own, {}, members))
+            continue
+        long = {name: np.concatenate([each[name] for each in chosen]) for name in row_names}
+        lengths = np.array([len(each[row_names[0]]) for each in chosen])
+        parts += builder.ragged(long, lengths, members, own, {}) if lengths.any() else []
+    return builder.task(parts, len(found), labels)
+
+
+def _first_layout(model: Model, raws: Sequence[Mapping[str, Any]]) -> Any:
+    """The layout by the first member that is not empty."""
+    for raw in raws[:-1]:
+        try:
+            return model.layout(raw, lambda _: False)
+        except DataError:
+            continue
+    return model.layout(raws[-1], lambda _: False)
+
+
+def _pool_labels(found: list[dict[str, columns.Column]]) -> dict[str, Any]:
+    """Recode categorical columns, so that a code means the same in every member."""
+    pooled: dict[str, set[Any]] = defaultdict(set)
+    for each in found:
+        for name, labels in labels_of(each).items():
+            pooled[name].update(labels)
+    labels = {name: columns.in_order(seen) for name, seen in pooled.items()}
+    for each in found:
+        each.update({name: columns.recode(name, each[name], labels[name]) for name in labels})
+    return labels

@@ -1,0 +1,247 @@
+"""Data as people hold it, turned into arrays of numbers one column at a time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from estimax.errors import DataError, listed, unknown
+
+ARRAY = "<array>"  # the name of data that is one bare array
+SEPARATOR = "\x1f"  # between the keys of nested mappings
+
+
+class Column(NamedTuple):
+    """`values` has NaN for gaps, and may be of any numeric type or slice lazily."""
+
+    values: Any
+    labels: tuple[Any, ...] | None = None  # what the values are codes for
+    text: bool = False  # whether the labels were plain text rather than declared categories
+
+
+def describe(name: str) -> str:
+    return "the data" if name == ARRAY else f"column {name.replace(SEPARATOR, '.')!r}"
+
+
+def rows_named(rows: Any) -> str:
+    rest = f" and {len(rows) - 6} more" if len(rows) > 6 else ""
+    return f"row{'s' * (len(rows) > 1)} {listed(rows[:6])}{rest}"
+
+
+def split(data: Any) -> dict[str, Any]:
+    """The columns of `data` by name, still unread. A table also stands there as a whole."""
+    if isinstance(data, np.ndarray | jax.Array):
+        names = getattr(data.dtype, "names", None)
+        return {name: data[name] for name in names} if names else {ARRAY: data}
+    if isinstance(data, Mapping):
+        return {
+            str(key) if name == ARRAY else f"{key}{SEPARATOR}{name}": column
+            for key in data
+            for name, column in split(data[key]).items()
+        }
+    try:
+        table = nw.from_native(data, pass_through=True)
+    except nw.exceptions.DuplicateError as error:
+        raise DataError(f"Rename the repeated columns. {error}") from None
+    if isinstance(table, nw.LazyFrame):
+        table = table.collect()
+    if isinstance(table, nw.DataFrame):
+        return {ARRAY: table} | {str(name): _InTable(table, name) for name in table.columns}
+    return {ARRAY: data}
+
+
+class _InTable(NamedTuple):
+    table: Any
+    name: Any
+
+
+def is_table(raw: Any) -> bool:
+    return isinstance(raw, nw.DataFrame)
+
+
+def read(name: str, raw: Any) -> Column:
+    if type(raw) is np.ndarray:
+        return _from_array(name, raw)
+    if isinstance(raw, Column):
+        return raw
+    if is_table(raw):
+        parts = {str(key): _from_series(str(key), raw.get_column(key)) for key in raw.columns}
+        for key, part in parts.items():
+            if part.text:
+                raise refuse_text(key, part)
+        return Column(np.column_stack([part.values for part in parts.values()]))
+    if isinstance(raw, np.ma.MaskedArray):
+        column = read(name, raw.data)
+        return column._replace(values=np.where(np.ma.getmaskarray(raw), np.nan, column.values))
+    if isinstance(raw, jax.Array):
+        return _from_array(name, raw)
+    if not isinstance(raw, np.ndarray):
+        if isinstance(raw, _InTable):
+            return _from_series(name, raw.table.get_column(raw.name))
+        series = nw.from_native(raw, series_only=True, pass_through=True)
+        if isinstance(series, nw.Series):
+            return _from_series(name, series)
+        if not (isinstance(getattr(raw, "dtype", None), np.dtype) and getattr(raw, "shape", ())):
+            raw = _as_array(name, raw)
+    return _from_array(name, raw)
+
+
+def read_all(
+    raws: Mapping[str, Any], types: Mapping[str, type], labels: Mapping[str, Any] | None = None
+) -> dict[str, Column]:
+    """The columns named in `types`. Text is accepted only where the model needs an index."""
+    for name in types:
+        if name not in raws:
+            raise unknown("column", name, raws)
+    found = {name: read(name, raws[name]) for name in types}
+    if len(found) > 1:
+        _check_aligned({name: raws[name] for name in types})
+    for name, column in found.items():
+        if column.text and types[name] is not int:
+            raise refuse_text(name, column)
+        if labels and name in labels:
+            found[name] = recode(name, column, labels[name])
+    return found
+
+
+def _check_aligned(raws: Mapping[str, Any]) -> None:
+    """Series with the same index in different orders could be paired by position or by label."""
+    series = {n: raw for n, raw in raws.items() if nw.dependencies.is_pandas_series(raw)}
+    for name, other in zip(series, list(series)[1:], strict=False):
+        a, b = series[name].index, series[other].index
+        if len(a) == len(b) and not a.equals(b) and a.isin(b).all():
+            raise DataError(
+                f"The index of {describe(name)} is in a different order from that of "
+                f"{describe(other)}. Put them in one data frame to pair rows by label, or pass "
+                ".to_numpy() to pair them by position."
+            )
+
+
+def recode(name: str, column: Column, labels: Sequence[Any]) -> Column:
+    """`column` as codes for `labels`, which come from other data."""
+    if column.labels == tuple(labels):
+        return column
+    values = np.asarray(column.values, float)
+    gaps = np.isnan(values)
+    present, codes = np.unique(values[~gaps], return_inverse=True)
+    own = present.tolist() if column.labels is None else [column.labels[int(i)] for i in present]
+    position = {label: i for i, label in enumerate(labels)}
+    if new := [label for label in own if label not in position]:
+        known = f"The fit knows {listed(map(repr, labels))}"
+        raise DataError(f"There are new labels in {describe(name)}: {listed(new)}. {known}.")
+    values = np.full(values.shape, np.nan)
+    values[~gaps] = np.array([position[label] for label in own], float)[codes]
+    return Column(values, tuple(labels), column.text)
+
+
+def groups(name: str, raw: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values of a column in sorted order, and each row's position among them."""
+    if isinstance(raw, _InTable):
+        raw = raw.table.get_column(raw.name).to_numpy()
+    values = np.asarray(raw)
+    if values.ndim != 1:
+        raise DataError(f"To group by {describe(name)}, it must have one value for each row.")
+    labels = None
+    if values.dtype == object:
+        values, labels, _ = _coded(values, {v for v in set(values) if not _is_gap(v)}, text=True)
+    if (gaps := np.flatnonzero(values != values)).size:
+        raise DataError(f"There are missing labels in {describe(name)}, {rows_named(gaps)}.")
+    if np.all(values[1:] >= values[:-1]):  # as long tables mostly are, and far quicker
+        first = np.r_[True, values[1:] != values[:-1]][: len(values)]
+        keys, codes = values[first], np.cumsum(first) - 1
+    else:
+        keys, codes = np.unique(values, return_inverse=True)
+    return keys if labels is None else np.array(labels, object), codes
+
+
+def refuse_text(name: str, column: Column) -> DataError:
+    assert column.labels is not None
+    wordy = [i for i, label in enumerate(column.labels) if _number(label) is None]
+    found = np.isin(column.values, wordy)
+    rows = np.flatnonzero(np.atleast_1d(found).reshape(len(np.atleast_1d(found)), -1).any(axis=1))
+    first = column.labels[int(np.asarray(column.values)[found].flat[0])]
+    return DataError(
+        f"There is text where the model needs numbers: {describe(name)} has {first!r} "
+        f"({rows_named(rows)}). Convert it first: for a decimal comma, read the file with "
+        "decimal=','. Labels can be used as an index, as in p.effect[data.group]."
+    )
+
+
+def _as_array(name: str, raw: Any) -> Any:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in (raw if isinstance(raw, list) else ())):
+        return jax.numpy.asarray(raw)
+    try:
+        return np.asarray(raw)
+    except ValueError:
+        advice = "For data sets of different lengths, pass a list of them with batch=True."
+        raise DataError(f"The rows of {describe(name)} differ in length. {advice}") from None
+
+
+def _from_series(name: str, series: Any) -> Column:
+    dtype = series.dtype
+    if dtype.is_numeric() or dtype == nw.Boolean:
+        plain = series.to_numpy()
+        return Column(plain if plain.dtype.kind in "biuf" else series.cast(nw.Float64).to_numpy())
+    if dtype.is_temporal():
+        raise _not_numbers(name, dtype)
+    values = np.array(series.to_list(), object)
+    if dtype not in (nw.Categorical, nw.Enum):
+        return _from_array(name, values)
+    # Polars pools the labels of all its plain categoricals, so only those present count there.
+    pooled = dtype == nw.Categorical and series.implementation.is_polars()
+    declared = series.drop_nulls().unique() if pooled else series.cat.get_categories()
+    return _coded(values, set(declared.to_list()), text=False)
+
+
+def _from_array(name: str, array: Any) -> Column:
+    if array.dtype.kind in "biuf" or jax.dtypes.issubdtype(array.dtype, np.floating):
+        return Column(array)
+    if array.dtype.kind not in "OUST":
+        raise _not_numbers(name, array.dtype)
+    array = np.asarray(array, object)
+    try:
+        distinct = {value for value in array.flat if not _is_gap(value)}
+    except TypeError:
+        raise _not_numbers(name, "lists or other objects") from None
+    numbers = {value: _number(value) for value in distinct}
+    if None not in numbers.values():
+        return Column(_looked_up(array, numbers))
+    if strange := [v for v in distinct if numbers[v] is None and not isinstance(v, str | bytes)]:
+        raise _not_numbers(name, type(strange[0]).__name__)
+    return _coded(array, distinct, text=True)
+
+
+def in_order(labels: set[Any]) -> tuple[Any, ...]:
+    return tuple(sorted(labels, key=lambda label: (isinstance(label, str), label)))
+
+
+def _coded(array: np.ndarray, labels: set[Any], text: bool) -> Column:
+    ordered = in_order(labels)
+    return Column(_looked_up(array, {label: i for i, label in enumerate(ordered)}), ordered, text)
+
+
+def _looked_up(array: np.ndarray, table: Mapping[Any, Any]) -> np.ndarray:
+    found = (table.get(value, np.nan) for value in array.flat)
+    return np.fromiter(found, float, array.size).reshape(array.shape)
+
+
+def _is_gap(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or type(value).__name__ == "NAType" or value != value
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return None
+
+
+def _not_numbers(name: str, found: Any) -> DataError:
+    return DataError(
+        f"The model needs numbers, but {describe(name)} holds {found}. Convert it first; for "
+        "dates, take the days since a reference date."
+    )

@@ -1,0 +1,104 @@
+"""Names the column and rows at fault, once a kernel has found that the data cannot be used."""
+
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from estimax.errors import DataError, ModelError, listed
+from estimax.model.columns import describe, rows_named
+from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.solve.terrain import scatter
+
+
+def _rows(flags: Any) -> np.ndarray:
+    flags = np.atleast_1d(flags)
+    return np.flatnonzero(flags.reshape(len(flags), -1).any(axis=1))
+
+
+def bad_values(objective: Objective, inputs: Inputs, numbering: Any = None) -> DataError:
+    """`numbering` gives the users' own number for each row, if some were dropped."""
+    inputs = {name: np.asarray(values, float) for name, values in inputs.items()}
+
+    def named(name: str, flags: Any) -> str:
+        rows = _rows(flags)
+        renumber = numbering is not None and (name in objective.rows or name == WEIGHTS)
+        return rows_named(numbering[rows] if renumber else rows)
+
+    for name, fault in objective.faults(inputs).items():
+        values, fault = inputs[name], np.asarray(fault)
+        if not fault.any():
+            continue
+        if name == WEIGHTS:
+            return DataError(f"Weights must be finite and not negative: see {named(name, fault)}.")
+        if np.isnan(values).any():
+            where = f"{describe(name)}, {named(name, np.isnan(values))}"
+            return DataError(f'There are missing values in {where}. Pass missing="drop" to omit them.')
+        where = f"{describe(name)} has {values[fault].flat[0]:g} in {named(name, fault)}"
+        if np.isinf(values[fault]).any():
+            return DataError(f"There are infinite values: {where}. Correct or remove them.")
+        return DataError(f"The model needs an index or a flag, but {where}. Give whole numbers.")
+
+    found = str(objective.index_error(objective.start(inputs), inputs).get())
+    match = re.search(r"index (-?\d+) is out of bounds for axis \d+ with size (\d+)", found)
+    if match is None:
+        return DataError(f"An index is out of range: {found}")
+    index, length = int(match[1]), int(match[2])
+    index -= length * (index < 0)  # JAX has already added the length to a negative one
+    places = [
+        f"{describe(name)}, {named(name, inputs[name] == index)}"
+        for name, kind in objective.form.layout
+        if kind is int and (inputs[name] == index).any()
+    ]
+    return DataError(
+        f"The model uses index {index} on an axis of length {length}"
+        f"{' (see ' + listed(places) + ')' if places else ''}. Indices count from 0: subtract 1 "
+        "from codes that start at 1, make the column categorical, or give the parameter more entries."
+    )
+
+
+def impossible(objective: Objective, inputs: Inputs, numbering: Any = None) -> ValueError:
+    """Blame rows only if no start, near or far, gives them a finite density."""
+
+    def ever_finite(inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+        def visit(seen: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+            p = objective.space.constrain(x, inputs[GIVEN])
+            finite = jnp.isfinite(objective.weighted_terms(p, inputs))
+            return seen | finite, jnp.all(finite)
+
+        start = objective.start(inputs)
+        points = jnp.vstack([start, scatter(start, objective.space.ends)])
+        return jax.lax.scan(visit, jnp.zeros(objective.term_shape[:1], bool), points)
+
+    inputs = {name: np.asarray(values, float) for name, values in inputs.items()}
+    seen, whole = map(np.asarray, jax.jit(ever_finite)(inputs))
+    if seen.all():
+        part = "prior" if whole.any() else "log-density"
+        return ModelError(
+            f"The {part} is not finite at the start, nor at {len(whole) - 1} other points that "
+            "were tried. Pass init= with values at which it is, and check any fixed= values."
+        )
+    if not objective.term_shape:
+        return DataError(
+            "The log-density is not finite at any start that was tried, so an observation may be "
+            "impossible under the model. Return one term for each row to see which, or pass init=."
+        )
+    rows = _rows(~seen) + objective.n_rows - objective.n_terms
+    values = listed(
+        f"{describe(name)} has {np.array2string(inputs[name][rows[0]], threshold=6)}"
+        for name in objective.rows
+    )
+    return DataError(
+        f"Under this model, {rows_named(rows if numbering is None else numbering[rows])} cannot "
+        f"occur: the log-density there is not finite at any start that was tried. In the first, "
+        f"{values}. Correct the data, or use a model whose support includes it."
+    )
+
+
+def undifferentiable_rows(objective: Objective, inputs: Inputs, x: Any) -> Any:
+    def terms(x: jax.Array) -> jax.Array:
+        return objective.weighted_terms(objective.space.constrain(x, inputs[GIVEN]), inputs)
+
+    return _rows(~np.isfinite(jax.jvp(terms, (x,), (np.ones_like(x),))[1]))

@@ -1,0 +1,44 @@
+"""NumPyro's log-densities, with the checks that it skips inside `jit`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions import constraints
+
+_FINITE_AT_ZERO = (dist.Exponential, dist.HalfNormal, dist.HalfCauchy)
+
+
+def unwrapped(distribution: Any) -> Any:
+    while isinstance(distribution, dist.Independent | dist.ExpandedDistribution):
+        distribution = distribution.base_dist
+    return distribution
+
+
+def log_prob(distribution: Any, value: Any) -> Array:
+    """Minus infinity outside the support, and NaN where the parameters are not allowed."""
+    inner = unwrapped(distribution)
+    if isinstance(inner, _FINITE_AT_ZERO):  # NumPyro leaves zero out of their support
+        value = jnp.where(value == 0, jnp.finfo(jnp.result_type(float)).tiny, value)
+    result = distribution.log_prob(value)
+    if not constraints.is_dependent(distribution.support):
+        result = jnp.where(distribution.support(value), result, -np.inf)
+    for name, constraint in inner.arg_constraints.items():
+        ordinary = not constraints.is_dependent(constraint) and constraint.event_dim == 0
+        if ordinary and constraint is not constraints.real and name in vars(inner):
+            argument = vars(inner)[name]
+            allowed = constraint(argument)
+            if isinstance(inner, dist.Poisson):
+                allowed |= argument == 0
+            result = jnp.where(jnp.all(allowed) if distribution.event_dim else allowed, result, np.nan)
+    return result
+
+
+def bounds(distribution: Any) -> tuple[Any, Any]:
+    """The ends of an elementwise support."""
+    support = distribution.support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)

@@ -1,0 +1,95 @@
+"""Decides whether each term depends on its own row alone, by evaluating parts of the data."""
+
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+
+from estimax.errors import ModelError
+from estimax.execute.compile import compiled
+from estimax.model.objective import GIVEN, Inputs, Objective
+from estimax.solve.terrain import scatter
+
+_ROWS, _LOOK = 23, 50_000  # rows evaluated, and rows from which they are chosen
+
+
+def is_independent(objective: Objective, inputs: Inputs) -> bool:
+    """The answer is kept for each model and set of columns, once the data could tell."""
+    model = objective.model
+    if model.independent is not None:
+        return model.independent
+    if objective.n_terms != objective.n_rows or not objective.rows:
+        return False
+    others = tuple(s for name, s in objective.shapes.items() if name not in objective.rows)
+    answers: list[bool] = model.cached(("independent", objective.form.layout, others), list)
+    if not answers:
+        answer, telling = False, True
+        with suppress(TypeError, ValueError, IndexError):  # it cannot take fewer rows at all
+            answer, telling = _probe(objective, inputs)
+        if not telling:
+            return answer
+        answers.append(answer)
+    return answers[0]
+
+
+def require_terms(objective: Objective, purpose: str) -> None:
+    if not objective.term_shape:
+        raise ModelError(
+            f"{purpose} needs one term for each observation, but the log-density returns a total. "
+            "Return the terms without summing them."
+        )
+
+
+def require_independent(objective: Objective, inputs: Inputs, purpose: str) -> None:
+    if not is_independent(objective, inputs):
+        raise ModelError(
+            f"{purpose} needs each term to depend on its own row alone, and this model's do not "
+            "(it may be a time series, or use something like x.mean()). Do that step on the data "
+            "beforehand, or declare independent=True if changing the rows is what you mean."
+        )
+
+
+def _probe(objective: Objective, inputs: Inputs) -> tuple[bool, bool]:
+    """Whether two halves, each reversed, give the terms of the whole; and whether that tells."""
+    head = {name: np.asarray(inputs[name][:_LOOK], float) for name in objective.rows}
+    table = np.hstack([values.reshape(len(values), -1)[:, :4] for values in head.values()])
+    good = np.flatnonzero(
+        np.all([np.isfinite(v).reshape(len(v), -1).all(axis=1) for v in head.values()], axis=0)
+    )
+    if not len(good):
+        return True, False
+    extremes = good[np.r_[table[good].argmax(axis=0), table[good].argmin(axis=0)]]
+    rows = np.r_[extremes[: _ROWS // 2], np.random.default_rng(0).choice(good, _ROWS)][:_ROWS]
+    rest = {name: np.asarray(inputs[name], float) for name in inputs if name not in head}
+    sample = rest | {name: values[rows] for name, values in head.items()}
+    order = np.arange(_ROWS)[::-1]
+    parts = [np.arange(_ROWS), order[::2], order[1::2]]
+
+    def evaluate(sample: Inputs) -> Any:
+        nudge = 0.1 * np.cos(np.arange(objective.space.size))
+        start = objective.start(sample) + nudge
+        points = jax.numpy.vstack([start, scatter(start, objective.space.ends, 15)])
+
+        def terms(x: jax.Array) -> list[jax.Array]:
+            p = objective.space.constrain(x, sample[GIVEN])
+            return [
+                objective.terms(p, sample | {name: sample[name][part] for name in head})
+                for part in parts
+            ]
+
+        return jax.lax.map(terms, points)
+
+    with jax.core.eval_context():
+        whole, *halves = map(np.asarray, compiled(evaluate, "once")(sample))
+    if objective.term_shape:
+        if [each.shape[1] for each in (whole, *halves)] != list(map(len, parts)):
+            return False, True
+        whole, pieced = whole[:, np.concatenate(parts[1:])], np.hstack(halves)
+    else:
+        whole, pieced = whole[:, None], sum(halves)[:, None]
+    usable = np.flatnonzero(np.isfinite(whole).any(axis=1))[:3]
+    tolerance = 1e4 * np.finfo(whole.dtype).eps
+    same = np.allclose(whole[usable], pieced[usable], tolerance, tolerance, equal_nan=True)
+    telling = len(usable) > 0 and bool(np.ptp(table[rows], axis=0).all())
+    return bool(same), telling or not same

@@ -1,0 +1,207 @@
+"""The model: a log-density, its parameters and their priors."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+
+from estimax.errors import DataError, ModelError, unknown
+from estimax.model import columns
+from estimax.model.columns import Column
+from estimax.model.distributions import log_prob
+from estimax.model.entries import Entries
+from estimax.model.layout import Layout, discover, present
+from estimax.model.namespace import Namespace
+from estimax.model.parameters import Parameter
+from estimax.model.priors import Prior, Priors
+
+T = TypeVar("T")
+
+
+class Model:
+    """A log-density with named parameters. It is immutable and holds no data.
+
+    Args:
+        log_density: `log_density(p, data)`, written with JAX. It returns one term for each
+            observation along axis 0 (further axes are summed), or one total.
+        params: Maps each name to its kind, such as `ex.Real()` or `ex.Simplex(3)`.
+        priors: Maps names to NumPyro distributions, or to functions of `p` that return one.
+            Or one function `log_prior(p)`. A parameter with no prior is flat as declared.
+        observed: A column's name, or `True` for the data array itself. `log_density` then
+            returns a NumPyro distribution for it, and the model can simulate.
+        simulate: `simulate(key, p, data) -> data`, to let a bare log-density simulate.
+        support: `(low, high)` of one-dimensional observations, to simulate by quadrature.
+        independent: Whether each term depends on its own row alone. By default a numerical
+            probe decides. Rows are only split, padded, dropped or resampled if so.
+
+    Example:
+        >>> model = ex.Model(
+        ...     lambda p, y: jax.scipy.stats.norm.logpdf(y, p.mu, 1.0), {"mu": ex.Real()}
+        ... )
+        >>> print(f"{model.log_likelihood({'mu': 0.0}, [0.0]):.4f}")
+        -0.9189
+    """
+
+    log_density: Callable[..., Any]
+    params: Namespace
+    priors: Priors
+    observed: str | bool | None
+    simulate: Callable[..., Any] | None
+    support: tuple[float, float] | None
+    independent: bool | None
+    entries: Entries
+    prior: Prior
+    _memo: dict[Hashable, Any]
+
+    def __init__(
+        self,
+        log_density: Callable[..., Any],
+        params: Mapping[str, Parameter],
+        *,
+        priors: Priors = None,
+        observed: str | bool | None = None,
+        simulate: Callable[..., Any] | None = None,
+        support: tuple[float, float] | None = None,
+        independent: bool | None = None,
+    ):
+        if not callable(log_density):
+            raise ModelError("log_density must be a function of (p, data).")
+        if not isinstance(params, Mapping) or not params:
+            raise ModelError('params must map names to kinds, such as {"mu": ex.Real()}.')
+        kinds = {name: params[name] for name in params}
+        for name, kind in kinds.items():
+            if not isinstance(name, str) or not isinstance(kind, Parameter):
+                raise ModelError(
+                    f"Parameter {name!r} is declared as {kind!r}. Name it with a string and give "
+                    "it a kind, such as ex.Real(init=1.0) or ex.Positive()."
+                )
+        if support is not None and not (len(support) == 2 and support[0] < support[1]):
+            raise ModelError(f"support must be (low, high) with low < high, not {support}.")
+        shapes = tuple((name, kind.shape) for name, kind in kinds.items())
+        levels = tuple((name, kind.levels) for name, kind in kinds.items() if kind.levels)
+        vars(self).update(
+            log_density=log_density,
+            params=Namespace(kinds),
+            priors=dict(priors) if isinstance(priors, Mapping) else priors,
+            observed=observed or None,
+            simulate=simulate,
+            support=support,
+            independent=independent,
+            entries=Entries(shapes, levels),
+            prior=Prior(kinds, priors),
+            _memo={},
+        )
+
+    def log_likelihood(self, params: Mapping[str, Any], data: Any) -> Array:
+        """The sum of the log-density's terms. Like the two below, it is a pure JAX function."""
+        layout, read = self.read(data)
+        view = present(layout, {name: column.values for name, column in read.items()})
+        return jnp.sum(self.terms(self.named(params), view))
+
+    def log_prior(self, params: Mapping[str, Any]) -> Array:
+        """The log prior density on the declared scale, with no Jacobian."""
+        return jnp.asarray(self.prior.log_prob(self.named(params)), float)
+
+    def log_joint(self, params: Mapping[str, Any], data: Any) -> Array:
+        """The log-likelihood plus the log-prior."""
+        return self.log_likelihood(params, data) + self.log_prior(params)
+
+    def replace(self, **changes: Any) -> "Model":
+        """A copy with some arguments changed, as in `model.replace(priors={...})`."""
+        names = "log_density params priors observed simulate support independent".split()
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        Model.__init__(copy, **{name: getattr(self, name) for name in names} | changes)
+        return copy
+
+    def prepare(self, data: Any) -> Any:
+        """The users' data as `log_density` wants it. A subclass may build a design matrix here."""
+        return data
+
+    def terms(self, p: Namespace, view: Any) -> Array:
+        """The log-density as the user returned it, or that of the observed values."""
+        found = self.log_density(p, view)
+        if self.observed is not None:
+            return log_prob(self._checked(found), self.response(view))
+        if isinstance(found, dist.Distribution):
+            raise ModelError(
+                "The log-density returned a distribution. Say what it describes with "
+                'observed="column" or observed=True, or return its .log_prob(y).'
+            )
+        if not isinstance(found, Array | float | int) or jnp.iscomplexobj(found):
+            kind = getattr(found, "dtype", type(found).__name__)
+            raise ModelError(f"The log-density must return a real JAX array, not {kind}.")
+        return jnp.asarray(found, float)
+
+    def response(self, view: Any) -> Any:
+        if (self.observed is True) == isinstance(view, Mapping):
+            wanted = "one array" if self.observed is True else "a table or a mapping"
+            raise DataError(f"With observed={self.observed!r}, the data must be {wanted}.")
+        return view if self.observed is True else view[self.observed]
+
+    def named(self, params: Mapping[str, Any]) -> Namespace:
+        """`params`, checked for names and shapes."""
+        for name in params:
+            if name not in vars(self.params):
+                raise unknown("parameter", name, self.params)
+        values = {}
+        for name, shape in self.entries.shapes:
+            if name not in list(params):
+                raise ModelError(f"A value for the parameter {name!r} is missing.")
+            values[name] = jnp.asarray(params[name], float)
+            if values[name].shape != shape:
+                raise ModelError(f"{name!r} has shape {values[name].shape}, but needs {shape}.")
+        return Namespace(values)
+
+    def layout(self, raws: Mapping[str, Any], batched: Callable[[str], bool]) -> Layout:
+        def trace(view: Any) -> None:
+            kinds = vars(self.params)
+            self.terms(Namespace({name: jnp.ones(kinds[name].shape) for name in kinds}), view)
+            for kind in kinds.values():
+                if callable(kind.init):
+                    kind.init(view)
+
+        return self.cached(("layout", *raws), lambda: discover(trace, raws, batched))
+
+    def read(
+        self, data: Any, labels: Mapping[str, Any] | None = None
+    ) -> tuple[Layout, dict[str, Column]]:
+        """The columns of one data set that this model uses, coded by `labels` if given."""
+        raws = columns.split(self.prepare(data))
+        layout = self.layout(raws, lambda _: False)
+        return layout, columns.read_all(raws, dict(layout), labels)
+
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Whatever is traced or compiled for a model lives here, and so goes when it goes."""
+        key = key, jax.config.jax_enable_x64
+        if key not in self._memo:
+            self._memo[key] = build()
+        return self._memo[key]
+
+    @staticmethod
+    def _checked(found: Any) -> dist.Distribution:
+        if not isinstance(found, dist.Distribution):
+            raise ModelError(
+                "With observed=, the log-density must return a NumPyro distribution. If it "
+                "returns log-densities, leave observed= out."
+            )
+        return found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("A Model is immutable. Make a changed copy with model.replace(...).")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_memo": {}}
+
+    def __repr__(self) -> str:
+        size = sum(math.prod(kind.free_shape) for kind in vars(self.params).values())
+        return f"Model({', '.join(self.params)}; {size} free dimension{'s' * (size != 1)})"
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise ModelError(f"Expected an ex.Model, not {type(model).__name__}. Wrap it in ex.Model.")

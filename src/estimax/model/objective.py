@@ -1,0 +1,206 @@
+"""A model bound to the shape of its data: the scalar function that every method works on."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import checkify
+
+from estimax.errors import DataError
+from estimax.execute.compile import Purpose, compiled
+from estimax.execute.devices import is_traced
+from estimax.model.columns import describe
+from estimax.model.layout import Layout, blaming_shapes, present
+from estimax.model.model import Model
+from estimax.model.namespace import Namespace
+from estimax.model.space import Space
+from estimax.model.tracing import explained
+from estimax.program.flat import Program, rewrite
+from estimax.program.incomplete import DIFFERENCED
+
+T = TypeVar("T")
+Inputs = dict[str, Any]
+"""Everything that is not compiled in: float columns by name, and the two entries below."""
+GIVEN, WEIGHTS = "<given>", "<weights>"
+
+_KINKS = {"abs", "sign", "max", "min", "clamp", "lt", "le", "gt", "ge", "floor", "ceil", "round"}
+_KINKS |= {"sort", "reduce_max", "reduce_min", "cummax", "cummin", "argmax", "argmin", "sqrt", "pow"}
+_INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
+
+
+class Form(NamedTuple):
+    """All that compiled code depends on, besides the model."""
+
+    target: Literal["likelihood", "joint", "posterior"]  # the last one has the Jacobian
+    layout: Layout
+    shapes: tuple[tuple[int, ...], ...]
+    fixed: bytes
+    weights: Literal["frequency", "sampling"] | None
+
+
+def objective_for(model: Model, form: Form) -> "Objective":
+    return model.cached(form, lambda: Objective(model, form))
+
+
+class Objective:
+    def __init__(self, model: Model, form: Form):
+        self.model, self.form = model, form
+        kinds = vars(model.params) if form.target == "likelihood" else model.prior.kinds
+        self.space = Space(kinds, model.entries, np.frombuffer(form.fixed, bool))
+        self.shapes = {name: s for (name, _), s in zip(form.layout, form.shapes, strict=True)}
+        self.differenced = False
+
+        p = Namespace({name: jax.ShapeDtypeStruct(kinds[name].shape, float) for name in kinds})
+        data = {name: jax.ShapeDtypeStruct(shape, float) for name, shape in self.shapes.items()}
+        with explained("The log-density"), blaming_shapes(self.shapes):
+            program = Program(self._raw_terms, p, data)
+        primitives = program.primitives()
+        self._indexes = not primitives.isdisjoint(_INDEXING)
+        self.term_shape = program.shapes[program.outputs[0]]
+        self.size = max(int(np.prod(shape)) for shape in program.shapes.values())
+        self.kinked = not program.primitives(program.arguments[0]).isdisjoint(_KINKS)
+        if form.target != "likelihood" and model.priors is not None:
+            with explained("A prior"):
+                prior = Program(lambda p: jnp.asarray(self.log_prior(p)), p)
+            self.kinked |= not prior.primitives(prior.arguments[0]).isdisjoint(_KINKS)
+            primitives |= prior.primitives()
+        self.differenced = not primitives.isdisjoint(DIFFERENCED)
+
+        lengths = Counter(shape[0] for shape in self.shapes.values() if shape)
+        if self.term_shape:
+            self.n_terms = self.term_shape[0]
+            self.n_rows = min((n for n in lengths if n >= self.n_terms), default=self.n_terms)
+        else:
+            self.n_terms = self.n_rows = max(lengths, key=lambda n: (lengths[n], n), default=1)
+        self.rows = tuple(name for name, s in self.shapes.items() if s[:1] == (self.n_rows,))
+        if self.n_terms == 0:
+            raise DataError("There are too few rows: the log-density has no terms.")
+        self._refuse_outer_broadcast(program)
+
+    def __call__(self, x: Any, inputs: Inputs) -> Array:
+        """The target at the unconstrained point `x`."""
+        p = self.space.constrain(x, inputs[GIVEN])
+        return self.log_likelihood(p, inputs) + self.penalty(x, p)
+
+    def penalty(self, x: Any, p: Namespace) -> Any:
+        """The part of the target that does not come from the data."""
+        if self.form.target == "likelihood":
+            return 0.0
+        jacobian = self.space.log_jacobian(x) if self.form.target == "posterior" else 0.0
+        return self._smooth(self.log_prior)(p) + jacobian
+
+    def log_prior(self, p: Namespace) -> Any:
+        return self.model.prior.log_prob(p, [name for name in p if not self.space.varies(name)])
+
+    def log_likelihood(self, p: Namespace, inputs: Inputs) -> Array:
+        return jnp.sum(self.weighted_terms(p, inputs))
+
+    def weighted_terms(self, p: Namespace, inputs: Inputs) -> Array:
+        terms = self.terms(p, inputs)
+        if self.form.weights is None:
+            return terms
+        weights = inputs[WEIGHTS]
+        if self.form.weights == "sampling":  # their scale means nothing
+            weights = weights * (jnp.sum(weights > 0) / jnp.sum(weights))
+        return jnp.where(weights > 0, weights * terms, 0)
+
+    def terms(self, p: Namespace, inputs: Inputs) -> Array:
+        """One unweighted term for each observation, or the model's one total."""
+        terms = self._smooth(self._raw_terms)(p, self.data(inputs))
+        return jnp.sum(terms, axis=range(1, terms.ndim)) if terms.ndim > 1 else terms
+
+    def data(self, inputs: Inputs) -> Inputs:
+        return {name: inputs[name] for name in self.shapes}
+
+    def view(self, inputs: Inputs) -> Any:
+        return present(self.form.layout, inputs)
+
+    def start(self, inputs: Inputs) -> Array:
+        return self.space.unconstrain(inputs[GIVEN], self.view(inputs))
+
+    def n_obs(self, inputs: Inputs) -> Array:
+        if self.form.weights is None:
+            return jnp.asarray(self.n_terms, float)
+        weights = inputs[WEIGHTS]
+        return jnp.sum(weights if self.form.weights == "frequency" else weights > 0, dtype=float)
+
+    def faults(self, inputs: Inputs) -> dict[str, Array]:
+        """Which values of each column cannot be used."""
+        found = {}
+        for name, kind in self.form.layout:
+            values = inputs[name]
+            # An array that is not one of the rows may hold infinite bin edges or limits.
+            found[name] = ~jnp.isfinite(values) if name in self.rows else jnp.isnan(values)
+            if kind is not float:
+                found[name] |= values.astype(kind) != values
+        if self.form.weights:
+            found[WEIGHTS] = ~jnp.isfinite(inputs[WEIGHTS]) | (inputs[WEIGHTS] < 0)
+        return found
+
+    def index_error(self, x: Array, inputs: Inputs) -> checkify.Error:
+        checked = checkify.checkify(self._raw_terms, checkify.index_checks)
+        return checked(self.space.constrain(x, inputs[GIVEN]), self.data(inputs))[0]
+
+    def usable(self, x: Array, inputs: Inputs) -> Array:
+        flags = [jnp.any(fault) for fault in self.faults(inputs).values()]
+        if self._indexes:
+            leaves = map(jnp.asarray, jax.tree.leaves(self.index_error(x, inputs)))
+            flags += [jnp.any(leaf) for leaf in leaves if leaf.dtype == bool]
+        return ~jnp.any(jnp.stack(flags))
+
+    def variant(self, **changes: Any) -> "Objective":
+        return objective_for(self.model, self.form._replace(**changes))
+
+    def with_rows(self, count: int, **changes: Any) -> "Objective":
+        """The same objective for data with another number of rows."""
+        shapes = ((count, *s[1:]) if name in self.rows else s for name, s in self.shapes.items())
+        return self.variant(shapes=tuple(shapes), **changes)
+
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        return self.model.cached((self.form, key), build)
+
+    def kernel(self, function: Callable[..., Any], purpose: Purpose = "latency") -> Any:
+        """`function(self, ...)`, compiled once; or traced once, inside a caller's `jit`."""
+        if is_traced():  # where compiler options are not allowed
+            return self.cached((function, "traced"), lambda: jax.jit(partial(function, self)))
+        return self.cached(function, lambda: self.compile(function, purpose))
+
+    def compile(self, function: Callable[..., Any], purpose: Purpose) -> Any:
+        return compiled(partial(function, self), purpose)
+
+    def example(self) -> Mapping[str, jax.ShapeDtypeStruct]:
+        shapes = {**self.shapes, GIVEN: (self.model.entries.size,)}
+        if self.form.weights:
+            shapes[WEIGHTS] = (self.n_terms,)
+        return {name: jax.ShapeDtypeStruct(shape, float) for name, shape in shapes.items()}
+
+    def _raw_terms(self, p: Namespace, data: Inputs) -> Array:
+        return self.model.terms(p, self.view(data))
+
+    def _smooth(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return rewrite(function, DIFFERENCED, differentiable=True) if self.differenced else function
+
+    def _refuse_outer_broadcast(self, program: Program) -> None:
+        """Catch a column of shape (n, 1) that meets one of shape (n,) and makes n * n terms."""
+        n, ids = self.n_rows, dict(zip(sorted(self.shapes), program.arguments[1], strict=True))
+        declared = (*self.shapes.values(), *(shape for _, shape in self.model.entries.shapes))
+        square = any(s[:2] == (n, n) for s in self.shapes.values())
+        wide = any(n in shape for shape in declared[len(self.shapes) :])
+        guilty = n > 1 and self.term_shape[:2] == (n, n) and not (square or wide)
+        upright = [name for name, shape in self.shapes.items() if shape == (n, 1) and n > 1]
+        for name in upright if not self.term_shape else ():
+            own = program.downstream([ids[name]])
+            for step in program.steps:
+                found = {(program.shapes[i], i in own) for i in step.inputs}
+                guilty |= {((n, 1), True), ((1, n), False)} <= found
+        if guilty:
+            cause = f"{describe(upright[0])} has shape ({n}, 1) and" if upright else "A column vector"
+            raise DataError(
+                f"The log-density makes {n * n} terms for {n} observations: {cause} broadcasts "
+                f"against shape ({n},). Flatten it with .ravel()."
+            )

@@ -1,0 +1,175 @@
+"""The prior density, and the room that it leaves each parameter."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.core import Tracer
+from numpyro.distributions import constraints
+
+from estimax.errors import ModelError, unknown
+from estimax.model.distributions import bounds, log_prob, unwrapped
+from estimax.model.namespace import Namespace
+from estimax.model.parameters import Correlation, Covariance, Interval, Ordered, Parameter, Simplex
+from estimax.model.tracing import explained
+
+Priors = Mapping[str, Any] | Callable[[Any], Any] | None
+
+_STRUCTURED = {
+    Simplex: constraints.simplex,
+    Covariance: constraints.positive_definite,
+    Correlation: constraints.corr_matrix,
+}
+
+
+class _Outline(NamedTuple):
+    """What holds of one prior whatever the other parameters are."""
+
+    low: Any
+    high: Any
+    cuts_low: bool  # whether the declared range truncates it
+    cuts_high: bool
+    support: type
+    renormalised: bool
+    exchangeable: bool  # the same for every entry along the last axis
+    improper: bool
+
+
+class Prior:
+    def __init__(self, declared: Mapping[str, Parameter], priors: Priors):
+        self._declared = declared
+        self.function = priors if callable(priors) else None
+        if isinstance(priors, dist.Distribution) or not (
+            priors is None or callable(priors) or isinstance(priors, Mapping)
+        ):
+            raise ModelError("priors must map names to distributions, or be a function of p.")
+        self.parts = dict(priors) if isinstance(priors, Mapping) else {}
+        for name, part in self.parts.items():
+            if name not in declared:
+                raise unknown("parameter", name, declared)
+            if not callable(part):
+                raise ModelError(
+                    f"The prior of {name!r} must be a NumPyro distribution, or a function of p "
+                    f"that returns one, not {type(part).__name__}."
+                )
+
+    def distribution(self, name: str, p: Namespace) -> Any:
+        part = self.parts[name]
+        found = part if isinstance(part, dist.Distribution) else part(p)
+        if not isinstance(found, dist.Distribution) or found.support.is_discrete:
+            raise ModelError(f"The prior of {name!r} must be a continuous NumPyro distribution.")
+        shape = self._declared[name].shape
+        fits = len(found.shape()) <= len(shape) and all(
+            a in (1, b) for a, b in zip(found.shape()[::-1], shape[::-1], strict=False)
+        )
+        if not fits:
+            shapes = f"shape {found.shape()}, but the parameter has shape {shape}"
+            raise ModelError(f"The prior of {name!r} has {shapes}. Declare it with shape=.")
+        return found
+
+    def log_prob(self, p: Namespace, skip: Iterable[str] = ()) -> Any:
+        """The log-density, without the constants that are the priors of the names in `skip`."""
+        if self.function is not None:
+            return jnp.sum(self.function(p))
+        total: Any = 0.0
+        for name, part in self.parts.items():
+            if name not in skip or not isinstance(part, dist.Distribution):
+                distribution = self.distribution(name, p)
+                total += jnp.sum(log_prob(distribution, p[name]) - self._log_mass(name, distribution))
+        return total
+
+    @cached_property
+    def kinds(self) -> dict[str, Parameter]:
+        """Each parameter, narrowed to where its prior lives."""
+        kinds = dict(self._declared)
+        for name, outline in self._outlines.items():
+            kind, low, high = kinds[name], outline.low, outline.high
+            if isinstance(kind, Interval) and outline.support is type(constraints.simplex):
+                kinds[name] = Simplex(kind.shape[-1], shape=kind.shape[:-1])
+            elif isinstance(kind, Interval):
+                if np.any(np.maximum(low, kind.low) >= np.minimum(high, kind.high)):
+                    raise ModelError(f"The prior of {name!r} has no mass in its declared range.")
+                kinds[name] = kind.within(low, high)
+            elif isinstance(kind, Ordered) and np.min(low) > kind.low:
+                kinds[name] = Ordered(*kind.event, low=np.min(low), shape=kind.stack)
+                kinds[name].init = kind.init
+        return kinds
+
+    def improper(self, name: str) -> str | None:
+        """Why the prior of `name` is not known to integrate to one, if it is not."""
+        if self.function is not None:
+            return "the prior is a function, whose normalising constant is unknown"
+        kind = self.kinds[name]
+        if name not in self.parts:
+            return f"{name!r} has a flat prior"
+        outline = self._outlines[name]
+        if outline.improper:
+            return f"{name!r} has an improper prior"
+        whole = outline.renormalised or not (outline.cuts_low or outline.cuts_high)
+        if isinstance(kind, Ordered):
+            whole &= outline.exchangeable or outline.support is type(constraints.ordered_vector)
+        elif not isinstance(kind, Interval):
+            whole = outline.support is type(_STRUCTURED[type(kind)])
+        return None if whole else f"the range of {name!r} cuts off an unknown share of its prior"
+
+    def _log_mass(self, name: str, distribution: Any) -> Any:
+        """Of the part of a scalar prior that the declared range keeps, for each entry."""
+        kind: Any = self._declared[name]
+        outline = self._outlines[name]
+        mass: Any = 0.0
+        if outline.renormalised:
+            inner = unwrapped(distribution)
+            low, high = bounds(inner)
+            above = inner.cdf(jnp.clip(kind.high, low, high)) if outline.cuts_high else 1.0
+            below = inner.cdf(jnp.clip(kind.low, low, high)) if outline.cuts_low else 0.0
+            mass = jnp.log(above - below)
+            if distribution.event_dim:
+                events = tuple(range(-distribution.event_dim, 0))
+                mass = jnp.sum(jnp.broadcast_to(mass, kind.shape), axis=events)
+        if isinstance(kind, Ordered) and outline.exchangeable:  # one ordering in k!
+            mass -= math.lgamma(kind.event[0] + 1) / (1 if distribution.event_dim else kind.event[0])
+        return mass
+
+    @cached_property
+    def _outlines(self) -> dict[str, _Outline]:
+        outlines = {}
+
+        def visit(p: Namespace) -> None:
+            for name in self.parts:
+                with jax.ensure_compile_time_eval():  # so that constant bounds stay constant
+                    inner = unwrapped(self.distribution(name, p))
+                    ends = zip(bounds(inner), (-np.inf, np.inf), strict=True)
+                    low, high = (far if isinstance(e, Tracer) else np.asarray(e) for e, far in ends)
+                kind = self._declared[name]
+                ranged = isinstance(kind, Interval | Ordered)
+                cuts_low = ranged and bool(np.any(kind.low > low))
+                cuts_high = ranged and bool(np.any(kind.high < high))
+                outlines[name] = _Outline(
+                    low,
+                    high,
+                    cuts_low,
+                    cuts_high,
+                    support=type(inner.support),
+                    renormalised=(cuts_low or cuts_high) and _has_cdf(inner, p[name]),
+                    exchangeable=inner.shape()[-1:] in ((), (1,)),
+                    improper=isinstance(inner, dist.ImproperUniform),
+                )
+
+        abstract = {n: jax.ShapeDtypeStruct(k.shape, float) for n, k in self._declared.items()}
+        with explained("A prior"):
+            jax.eval_shape(visit, Namespace(abstract))
+        return outlines
+
+
+def _has_cdf(distribution: Any, value: Array) -> bool:
+    try:
+        distribution.cdf(value)
+    except NotImplementedError:
+        return False
+    return not distribution.event_dim

@@ -1,0 +1,24 @@
+"""Random keys from what users pass as `seed=`."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from estimax.errors import ModelError
+
+Seed = int | jax.Array
+
+
+def as_key(seed: Any) -> jax.Array:
+    if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        return seed
+    if np.shape(seed) == (2,):
+        return jax.random.wrap_key_data(seed)
+    if not hasattr(seed, "__index__"):
+        raise ModelError(f"seed must be an integer or a JAX key, not {seed!r}.")
+    return jax.random.key(seed)
+
+
+def as_generator(seed: Any) -> np.random.Generator:
+    return np.random.default_rng(np.asarray(jax.random.key_data(as_key(seed))))

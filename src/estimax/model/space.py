@@ -1,0 +1,162 @@
+"""The map between a solver's flat vector and the declared parameters, some of them fixed."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from estimax.errors import ModelError
+from estimax.model.entries import Entries
+from estimax.model.namespace import Namespace
+from estimax.model.parameters import Interval, Parameter, as_numbers
+from estimax.solve.status import Ends
+
+
+class Space:
+    """`fixed` marks entries whose values come from `given`, a flat vector on the declared scale.
+
+    The other entries of `given` are the start, or NaN to take the parameter's own.
+    """
+
+    def __init__(self, kinds: Mapping[str, Parameter], entries: Entries, fixed: np.ndarray):
+        self.kinds, self.entries, self.fixed = dict(kinds), entries, fixed
+        self._free: dict[str, np.ndarray] = {}  # which of a parameter's free coordinates vary
+        for name, kind in self.kinds.items():
+            held = fixed[entries.slices[name]]
+            if isinstance(kind, Interval):
+                self._free[name] = ~held
+            else:
+                self._free[name] = np.full(math.prod(kind.free_shape), not held.any())
+        self.size = sum(int(free.sum()) for free in self._free.values())
+        self.elementwise = all(isinstance(kind, Interval) for kind in self.kinds.values())
+        self.scalar = all(kind.shape == () for kind in self.kinds.values())
+        ends = [
+            [np.broadcast_to(end, kind.free_shape).ravel()[self._free[name]] for end in kind.ends()]
+            for name, kind in self.kinds.items()
+        ]
+        self.ends = Ends(*(np.concatenate(each).astype(bool) for each in zip(*ends, strict=True)))
+
+    def varies(self, name: str) -> bool:
+        return bool(self._free[name].any())
+
+    def constrain(self, x: Any, given: Array) -> Namespace:
+        """The parameters at `x`, which is a vector or a list of scalars."""
+        values = {}
+        for name, kind, u in self._blocks(x):
+            where = self.entries.slices[name]
+            held, value = self.fixed[where].reshape(kind.shape), given[where].reshape(kind.shape)
+            if u is not None:
+                value = jnp.where(held, value, kind.constrain(u)) if held.any() else kind.constrain(u)
+            values[name] = value
+        return Namespace(values)
+
+    def declared(self, x: Array, given: Array) -> Array:
+        return self.entries.join(self.constrain(x, given), jnp)
+
+    def jacobian_times(self, x: Array, given: Array, matrix: Array) -> Array:
+        """The Jacobian of `declared` times `matrix`."""
+        if self.elementwise and not self.fixed.any():
+            return self.push(x, given, jnp.ones_like(x))[:, None] * matrix
+        return jax.vmap(lambda v: self.push(x, given, v), 1, 1)(matrix)
+
+    def push(self, x: Array, given: Array, direction: Array) -> Array:
+        return jax.jvp(lambda x: self.declared(x, given), (x,), (direction,))[1]
+
+    def log_jacobian(self, x: Any) -> Any:
+        total: Any = 0.0
+        for name, kind, u in self._blocks(x):
+            if u is not None and isinstance(kind, Interval) and not self._free[name].all():
+                total += jnp.ravel(kind.log_jacobians(u)) @ self._free[name]
+            elif u is not None:
+                total += kind.log_jacobian(u)
+        return total
+
+    def unconstrain(self, given: Array, data: Any = None) -> Array:
+        """The start: `given` where it is not NaN, else the parameter's `init`, else its middle."""
+        parts = []
+        for name, kind in self.kinds.items():
+            value = given[self.entries.slices[name]].reshape(kind.shape)
+            if kind.init is not None and not (callable(kind.init) and data is None):
+                own = kind.init(data) if callable(kind.init) else kind.init
+                value = jnp.where(jnp.isnan(value), jnp.broadcast_to(own, kind.shape), value)
+            u = jnp.ravel(kind.unconstrain(value))
+            parts.append(u if self._free[name].all() else u[np.flatnonzero(self._free[name])])
+        x = jnp.concatenate(parts)
+        # A start on a bound moves just inside it.
+        inside = jnp.where(jnp.isinf(x), 5 * jnp.sign(x), jnp.clip(x, -200, 200))
+        return jnp.where(jnp.isnan(x), 0, jnp.where(self.ends.logarithmic, inside, x))
+
+    def independent(self) -> np.ndarray:
+        """The entries that are free and not determined by others: one for each dimension."""
+        masks = {n: np.broadcast_to(k.independent(), k.shape) for n, k in self.kinds.items()}
+        return self.entries.join(masks) & ~self.fixed
+
+    def complete(self, values: Array, given: Array) -> Namespace:
+        """The parameters whose `independent` entries are `values`."""
+        named = self.entries.split(given.at[np.flatnonzero(self.independent())].set(values))
+        return Namespace({name: kind.complete(named[name]) for name, kind in self.kinds.items()})
+
+    def _blocks(self, x: Any) -> Iterator[tuple[str, Parameter, Array | None]]:
+        start = 0
+        for name, kind in self.kinds.items():
+            free = self._free[name]
+            stop = start + int(free.sum())
+            if stop == start:
+                u = None
+            elif kind.shape == ():
+                u = x[start]
+            elif free.all():
+                u = x[start:stop].reshape(kind.free_shape)
+            else:
+                u = jnp.zeros(len(free), x.dtype).at[np.flatnonzero(free)].set(x[start:stop])
+                u = u.reshape(kind.free_shape)
+            yield name, kind, u
+            start = stop
+
+
+def assign(
+    kinds: Mapping[str, Parameter],
+    entries: Entries,
+    options: Mapping[str, Mapping[str, Any] | None],
+    count: int | None = None,
+) -> tuple[Any, np.ndarray]:
+    """`given` and `fixed` for a `Space`, from options such as `init`. The last one is `fixed`.
+
+    If any value has a leading axis of `count` members, so has `given`.
+    """
+    given: Any = np.full(entries.size, np.nan)
+    fixed = np.zeros(entries.size, bool)
+    for option, values in options.items():
+        fixed[:] = False
+        if values is not None and not isinstance(values, Mapping):
+            example = f"{option}={{{next(iter(kinds))!r}: 1.0}}"
+            raise ModelError(f"{option} must map names to values, such as {example}.")
+        for label in values or ():
+            assert values is not None
+            name, where = entries.locate(label)
+            kind, value = kinds[name], as_numbers(values[label])
+            if label != name:
+                kind = _entry_kind(kind, name, int(where) - entries.slices[name].start)
+            lead = (count,) if count is not None and value.ndim > len(kind.shape) else ()
+            value = kind.checked(value, f"{option}[{label!r}]", lead)
+            if lead and given.ndim == 1:
+                given = given + np.zeros((*lead, 1))
+            if isinstance(value, np.ndarray) and isinstance(given, np.ndarray):
+                given[..., where] = value
+            else:
+                given = jnp.asarray(given).at[..., where].set(value)
+            fixed[where] = True
+    return given, fixed
+
+
+def _entry_kind(kind: Parameter, name: str, position: int) -> Interval:
+    if not isinstance(kind, Interval):
+        raise ModelError(
+            f"The entries of {name!r} depend on each other, so give all of them at once. "
+            "To fix one, declare it as a parameter of its own."
+        )
+    return Interval(*(np.broadcast_to(e, kind.shape).flat[position] for e in (kind.low, kind.high)))

@@ -1,0 +1,186 @@
+"""One data set or many, read and bound to a model: what every verb works on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from estimax.errors import DataError, ModelError, check_choice, unknown
+from estimax.execute.chunks import Ragged, cut, floats
+from estimax.execute.devices import is_traced
+from estimax.model import columns
+from estimax.model.independence import require_independent, require_terms
+from estimax.model.layout import Layout
+from estimax.model.model import Model
+from estimax.model.objective import GIVEN, WEIGHTS, Form, Inputs, Objective, objective_for
+from estimax.model.space import assign
+
+
+class Request(NamedTuple):
+    """The options that say what is to be estimated, rather than how."""
+
+    target: Any = "likelihood"
+    init: Mapping[str, Any] | None = None
+    fixed: Mapping[str, Any] | None = None
+    missing: str = "raise"
+    frequency_weights: Any = None
+    sampling_weights: Any = None
+    batch: bool | str | Sequence[str] = False
+    by: str | Sequence[str] | None = None
+
+    @property
+    def weighting(self) -> Any:
+        if self.frequency_weights is not None:
+            return "frequency"
+        return None if self.sampling_weights is None else "sampling"
+
+    @property
+    def weights(self) -> Any:
+        return self.sampling_weights if self.frequency_weights is None else self.frequency_weights
+
+    def check(self) -> None:
+        check_choice("missing", self.missing, ("raise", "drop"))
+        if self.frequency_weights is not None and self.sampling_weights is not None:
+            raise ModelError("Give frequency_weights or sampling_weights, not both.")
+        if self.by is not None and self.batch not in (False, True):
+            raise ModelError("by= makes a batch of a long table already. Leave batch= out.")
+        if (self.by is not None or self.missing == "drop") and is_traced():
+            raise ModelError("by= and missing= change shapes, so use them outside jit and vmap.")
+
+
+class Part(NamedTuple):
+    """Members of a batch that share one compiled shape."""
+
+    objective: Objective
+    own: Inputs  # with a leading axis of members
+    shared: Inputs
+    members: np.ndarray  # their places in the batch
+
+    def chunk(self, start: int, stop: int) -> Inputs:
+        return {name: cut(values, start, stop) for name, values in self.own.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    request: Request
+    parts: tuple[Part, ...]
+    count: int | None  # of members; None for one data set
+    labels: Mapping[str, Any] = field(default_factory=dict)  # of the categorical columns
+    groups: Mapping[str, np.ndarray] = field(default_factory=dict)  # each member's `by` values
+    kept: np.ndarray | None = None  # the rows of one data set that were not dropped
+    dropped: int = 0
+
+    @property
+    def objective(self) -> Objective:
+        return self.parts[0].objective
+
+    @property
+    def model(self) -> Model:
+        return self.objective.model
+
+    @property
+    def arrays(self) -> Inputs:
+        """One data set's inputs as they were given, perhaps lazy."""
+        return self.parts[0].shared
+
+    def inputs(self) -> Inputs:
+        return {name: floats(values) for name, values in self.arrays.items()}
+
+    def changed(self, given: Any = None, **form: Any) -> "Task":
+        """The same data with other starting or fixed values, or another target."""
+        parts = []
+        for objective, own, shared, members in self.parts:
+            if given is not None:
+                own, shared = ({n: v for n, v in d.items() if n != GIVEN} for d in (own, shared))
+                (own if given.ndim > 1 else shared)[GIVEN] = given[members] if given.ndim > 1 else given
+            parts.append(Part(objective.variant(**form), own, shared, members))
+        return replace(self, parts=tuple(parts))
+
+    def member(self, index: int) -> "Task":
+        """One member of a batch as a task of its own, without any padding."""
+        for objective, own, shared, members in self.parts:
+            for place in np.flatnonzero(members == index):
+                arrays = dict(shared)
+                for name, values in own.items():
+                    if not isinstance(values, Ragged):
+                        arrays[name] = cut(values, place, place + 1)[0]
+                    elif values.values is not None:
+                        arrays[name] = values.run(place)
+                request = self.request._replace(batch=False, by=None)
+                return alone(bind(objective.model, objective.form, arrays, request), arrays, self, request)
+        raise DataError(f"Member {index} of the batch has no data.")
+
+
+def alone(objective: Objective, arrays: Inputs, like: Task, request: Request | None = None) -> Task:
+    """A task for one data set that is already in the form that the model reads."""
+    part = Part(objective, {}, arrays, np.zeros(1, int))
+    return Task(request or like.request, (part,), None, like.labels)
+
+
+def bind(model: Model, form: Form, arrays: Inputs, request: Request) -> Objective:
+    """The objective of this `form` for the shapes of `arrays`."""
+    shapes = tuple(tuple(arrays[name].shape) for name, _ in form.layout)
+    for (name, _), shape in zip(form.layout, shapes, strict=True):
+        if 0 in shape:
+            raise DataError(f"The data are empty: {columns.describe(name)} has no values.")
+    objective = objective_for(model, form._replace(shapes=shapes, weights=request.weighting))
+    if request.weighting:
+        require_terms(objective, "Weighting")
+        if tuple(arrays[WEIGHTS].shape) != (objective.n_terms,):
+            found = f"have shape {tuple(arrays[WEIGHTS].shape)}"
+            raise DataError(f"The weights {found}, but there are {objective.n_terms} observations.")
+    return objective
+
+
+def read_arrays(
+    raws: dict[str, Any], layout: Layout, weights: Any, labels: Any = None
+) -> dict[str, columns.Column]:
+    """The columns in use, with the weights as one more."""
+    found = columns.read_all(raws, dict(layout), labels)
+    if isinstance(weights, str):
+        if weights not in raws:
+            raise unknown("column", weights, (name for name in raws if name != columns.ARRAY))
+        found[WEIGHTS] = columns.read_all(raws, {weights: float})[weights]
+    elif weights is not None:
+        found[WEIGHTS] = columns.read_all({"weights": weights}, {"weights": float})["weights"]
+    return found
+
+
+def outline(model: Model, layout: Layout, request: Request, count: int | None) -> tuple[Form, Any]:
+    """A form that still lacks its shapes, and the starting and fixed values."""
+    kinds = vars(model.params) if request.target == "likelihood" else model.prior.kinds
+    options = {"init": request.init, "fixed": request.fixed}
+    given, fixed = assign(kinds, model.entries, options, count)
+    return Form(request.target, layout, (), fixed.tobytes(), None), given
+
+
+def labels_of(found: Mapping[str, columns.Column]) -> dict[str, Any]:
+    return {name: column.labels for name, column in found.items() if column.labels is not None}
+
+
+def complete_rows(arrays: Inputs, names: Sequence[str], axes: int = 1) -> np.ndarray:
+    """Whether each position along the first `axes` axes has no gap in any of these arrays."""
+    gaps = (np.isnan(np.asarray(arrays[name], float)) for name in names)
+    return ~np.any([gap.any(axis=tuple(range(axes, gap.ndim))) for gap in gaps], axis=0)
+
+
+def single(model: Model, data: Any, request: Request, labels: Any = None) -> Task:
+    raws = columns.split(model.prepare(data))
+    layout = model.layout(raws, lambda _: False)
+    found = read_arrays(raws, layout, request.weights, labels)
+    form, given = outline(model, layout, request, None)
+    arrays = {name: column.values for name, column in found.items()} | {GIVEN: given}
+    objective = bind(model, form, arrays, request)
+
+    kept, dropped = None, 0
+    names = objective.rows + (WEIGHTS,) * (WEIGHTS in arrays)
+    if request.missing == "drop" and not (complete := complete_rows(arrays, names)).all():
+        if not complete.any():
+            raise DataError("The data are empty once the rows with missing values are dropped.")
+        require_independent(objective, arrays, 'missing="drop"')
+        kept, dropped = np.flatnonzero(complete), int(np.sum(~complete))
+        arrays |= {name: np.asarray(arrays[name])[kept] for name in names}
+        objective = bind(model, form, arrays, request)
+    part = Part(objective, {}, arrays, np.zeros(1, int))
+    return Task(request, (part,), None, labels_of(found), kept=kept, dropped=dropped)

@@ -1,0 +1,1 @@
+"""Traced functions as flat programs, rewritten for speed or for safety. Nothing statistical."""

@@ -1,0 +1,54 @@
+"""Value, gradient and Hessian of a scalar function in one pass."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class Quadratic(NamedTuple):
+    """A function near one point. `curvature` is minus the Hessian."""
+
+    value: Array
+    gradient: Array
+    curvature: Array
+
+
+def expand(function: Callable[[Array], Array], x: Array) -> Quadratic:
+    """Forward over reverse mode, as `jax.hessian`: the best order for vectors of parameters."""
+
+    def gradient(x: Array) -> tuple[Array, tuple[Array, Array]]:
+        value, slope = jax.value_and_grad(function)(x)
+        return slope, (value, slope)
+
+    hessian, (value, slope) = jax.jacfwd(gradient, has_aux=True)(x)
+    return Quadratic(value, slope, -hessian)
+
+
+def expand_scalars(function: Callable[[list[Array]], Array], x: Array) -> Quadratic:
+    """Forward mode for each pair of a few scalars, which skips every structural zero."""
+
+    def along(i: int, f: Callable[[list[Array]], Array]) -> Callable[[list[Array]], Array]:
+        def derivative(xs: list[Array]) -> Array:
+            one = jnp.ones_like(xs[i])
+            return jax.jvp(lambda t: f([*xs[:i], t, *xs[i + 1 :]]), (xs[i],), (one,))[1]
+
+        return derivative
+
+    xs, size = list(x), range(len(x))
+    lower = [[-along(j, along(i, function))(xs) for j in range(i + 1)] for i in size]
+    curvature = jnp.stack([lower[max(i, j)][min(i, j)] for i in size for j in size])
+    gradient = jnp.stack([along(i, function)(xs) for i in size])
+    return Quadratic(function(xs), gradient, curvature.reshape(len(x), len(x)))
+
+
+def along_line(function: Callable[[Array], Array], x: Array, direction: Array) -> Quadratic:
+    """The expansion of `t -> function(x + t * direction)` at zero."""
+
+    def first(x: Array) -> tuple[Array, Array]:
+        return jax.jvp(function, (x,), (direction,))
+
+    (value, slope), (_, second) = jax.jvp(first, (x,), (direction,))
+    return Quadratic(value, slope, -second)

@@ -1,0 +1,159 @@
+"""A JAX function as one flat list of steps, which can be inspected, rewritten and run in part."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+Rules = Mapping[str, Callable[..., Any]]
+"""Replacements for primitives, by name. A rule may decline by returning `NotImplemented`."""
+
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+_CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+
+class Step(NamedTuple):
+    """One primitive operation, from numbered values to numbered values."""
+
+    eqn: Any
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+
+class Program:
+    """`function`, traced at `args`, with nested calls inlined and repeated steps merged.
+
+    Unless `differentiable`, functions with custom derivatives are inlined too, which is right
+    only for a program whose derivatives have all been taken.
+    """
+
+    def __init__(self, function: Callable[..., Any], *args: Any, differentiable: bool = False):
+        # A fresh lambda keeps JAX's trace cache from holding on to `function`.
+        closed, shape = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
+        self._differentiable = differentiable
+        self._seen: dict[Any, Any] = {}
+        self._tree = jax.tree.structure(shape)
+        self._count = 0
+        self.constants: dict[int, Any] = {}
+        self.shapes: dict[int, tuple[int, ...]] = {}
+        self.steps: list[Step] = []
+        self.arguments = [self._fresh(len(jax.tree.leaves(arg))) for arg in args]
+        self.outputs = self._inline(closed, [i for ids in self.arguments for i in ids])
+        self.steps = self.slice(self.outputs, ())
+        del self._seen
+
+    def __call__(self, *args: Any, rules: Rules) -> Any:
+        ids = [i for group in self.arguments for i in group]
+        return self.finish(dict(zip(ids, jax.tree.leaves(args), strict=True)), rules)
+
+    def finish(self, known: Mapping[int, Any], rules: Rules) -> Any:
+        """The function's result, from whichever of its intermediate values are `known`."""
+        return self._tree.unflatten(self.run(self.outputs, known, rules))
+
+    def run(self, wanted: Sequence[int], known: Mapping[int, Any], rules: Rules) -> list[Any]:
+        values = {**self.constants, **known}
+        for step in self.slice(wanted, known):
+            results = self._apply(step.eqn, [values[i] for i in step.inputs], rules)
+            values.update(zip(step.outputs, results, strict=True))
+        return [values[i] for i in wanted]
+
+    def slice(self, wanted: Iterable[int], known: Iterable[int]) -> list[Step]:
+        """The steps that lead from the `known` values to the `wanted` ones."""
+        known = set(known)
+        needed, steps = set(wanted) - known, []
+        for step in reversed(self.steps):
+            if needed.intersection(step.outputs):
+                steps.append(step)
+                needed.update(i for i in step.inputs if i not in known)
+        return steps[::-1]
+
+    def downstream(self, sources: Iterable[int]) -> set[int]:
+        """Every value that depends on one of `sources`."""
+        reached = set(sources)
+        for step in self.steps:
+            if reached.intersection(step.inputs):
+                reached.update(step.outputs)
+        return reached
+
+    def primitives(self, of: Iterable[int] | None = None) -> set[str]:
+        """The names of the operations in use, or of those that depend on the values `of`."""
+        reached = None if of is None else self.downstream(of)
+        steps = (s for s in self.steps if reached is None or reached.intersection(s.inputs))
+        return {name for step in steps for name in _names(step.eqn)}
+
+    def _fresh(self, count: int) -> tuple[int, ...]:
+        self._count += count
+        return tuple(range(self._count - count, self._count))
+
+    def _constant(self, value: Any, key: Any) -> int:
+        if key not in self._seen:
+            (self._seen[key],) = self._fresh(1)
+            self.constants[self._seen[key]] = value
+        return self._seen[key]
+
+    def _inline(self, closed: Any, inputs: Sequence[int]) -> list[int]:
+        jaxpr = closed.jaxpr
+        ids = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            ids[var] = self._constant(value, id(value))
+
+        def read(atom: Any) -> int:
+            if isinstance(atom, Literal):
+                i = self._constant(atom.val, (atom.aval, np.asarray(atom.val).tobytes()))
+                self.shapes[i] = atom.aval.shape
+                return i
+            return ids[atom]
+
+        calls = _CALLS if self._differentiable else _CALLS | _CUSTOM_CALLS
+        for eqn in jaxpr.eqns:
+            operands = tuple(map(read, eqn.invars))
+            if eqn.primitive.name in calls:
+                results = self._inline(eqn.params[calls[eqn.primitive.name]], operands)
+            else:
+                key = (eqn.primitive, operands, tuple(eqn.params.items()))
+                if key not in self._seen:
+                    self._seen[key] = self._fresh(len(eqn.outvars))
+                    self.steps.append(Step(eqn, operands, self._seen[key]))
+                results = self._seen[key]
+            ids.update(zip(eqn.outvars, results, strict=True))
+        outputs = [read(atom) for atom in jaxpr.outvars]
+        self.shapes.update((i, getattr(var.aval, "shape", ())) for var, i in ids.items())
+        return outputs
+
+    def _apply(self, eqn: Any, operands: list[Any], rules: Rules) -> Sequence[Any]:
+        primitive, params = eqn.primitive, eqn.params
+        if primitive.name in rules:
+            result = rules[primitive.name](*operands)
+            if result is not NotImplemented:
+                return [result]
+        if primitive.name == "scan" and rules:
+            body = params["jaxpr"]
+            run = rewrite(jax.extend.core.jaxpr_as_fun(body), rules, self._differentiable)
+            params = {**params, "jaxpr": jax.make_jaxpr(run)(*body.in_avals)}
+        result = primitive.bind(*operands, **primitive.get_bind_params(params))
+        return result if primitive.multiple_results else [result]
+
+
+def _names(eqn: Any) -> set[str]:
+    names = {eqn.primitive.name}
+    if eqn.primitive.name not in _CUSTOM_CALLS:  # its author has vouched for its derivative
+        for jaxpr in jaxprs_in_params(eqn.params):
+            names.update(*map(_names, jaxpr.eqns))
+    return names
+
+
+def rewrite(
+    function: Callable[..., Any], rules: Rules, differentiable: bool = False
+) -> Callable[..., Any]:
+    """`function` with the primitives named in `rules` replaced."""
+
+    def rewritten(*args: Any) -> Any:
+        return Program(function, *args, differentiable=differentiable)(*args, rules=rules)
+
+    return rewritten

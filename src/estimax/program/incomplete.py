@@ -1,0 +1,54 @@
+"""Derivatives of the incomplete gamma and beta functions in their shapes, which JAX lacks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.scipy import special
+
+from estimax.program.flat import Rules
+
+# Fourth-order central differences, over a small part of the scale on which a shape acts.
+_OFFSETS = np.array([-2.0, -1.0, 1.0, 2.0])
+_WEIGHTS = np.array([1.0, -8.0, 8.0, -1.0]) / 12
+_STEP = 2e-3
+
+
+def _differenced(cdf: Callable[..., Array], density: Callable[..., Array]) -> Callable[..., Array]:
+    """`cdf(*shapes, x)`, differentiable to any order: exactly in x, by differences in shapes."""
+    function = jax.custom_jvp(lambda *args: cdf(*args))
+
+    def partial(args: tuple[Array, ...], which: int) -> Array:
+        if which == len(args) - 1:
+            return density(*args)
+        shape = args[which]
+        step = lax.stop_gradient(_STEP * jnp.minimum(shape, jnp.sqrt(shape)))
+        moved = shape[..., None] + step[..., None] * _OFFSETS
+        stencil = [moved if i == which else arg[..., None] for i, arg in enumerate(args)]
+        return function(*jnp.broadcast_arrays(*stencil)) @ _WEIGHTS / step
+
+    def jvp(args: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Any]:
+        live = [(i, t) for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
+        return function(*args), sum(partial(args, i) * tangent for i, tangent in live)
+
+    function.defjvp(jvp, symbolic_zeros=True)
+    return lambda *args: function(*jnp.broadcast_arrays(*args))
+
+
+def _gamma_density(a: Array, x: Array) -> Array:
+    return jnp.exp(special.xlogy(a - 1, x) - x - special.gammaln(a))
+
+
+def _beta_density(a: Array, b: Array, x: Array) -> Array:
+    return jnp.exp(special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b))
+
+
+DIFFERENCED: Rules = {
+    "igamma": _differenced(lax.igamma, _gamma_density),
+    "igammac": _differenced(lax.igammac, lambda a, x: -_gamma_density(a, x)),
+    "regularized_incomplete_beta": _differenced(lax.betainc, _beta_density),
+}

@@ -1,0 +1,147 @@
+"""Replacements for primitives, applied to a program after its derivatives have been taken.
+
+`FAST` trades range for speed: outside its range it gives NaN, never a wrong number.
+`repaired` keeps the full range and mends derivatives that are NaN only through 0 * inf.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from estimax.program.flat import Program, Rules
+
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+_SHIFT = 8  # from here up, the asymptotic series of the gamma functions reach double precision
+
+
+def _series(coefficients: Sequence[float], z: Array) -> Array:
+    total: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * z + coefficient
+    return total
+
+
+def _log(x: Array) -> Array:
+    """The logarithm in plain arithmetic, which vectorises where XLA calls the C library."""
+    if x.dtype != np.float64:
+        return lax.log(x)
+    bits = lax.bitcast_convert_type(x, np.int64)
+    exponent = (bits - np.float64(math.sqrt(0.5)).view(np.int64)) >> 52
+    mantissa = lax.bitcast_convert_type(bits - (exponent << 52), np.float64)
+    s = (mantissa - 1) / (mantissa + 1)
+    atanh = _series([2 / k for k in range(1, 21, 2)], s * s) * s
+    outside = jnp.where(x == 0, -np.inf, jnp.where(x > 0, np.inf, np.nan))
+    return jnp.where((x > 0) & (x < np.inf), exponent * math.log(2) + atanh, outside)
+
+
+def _log1p(x: Array) -> Array:
+    u = 1 + x
+    rounding = jnp.where((u > 0) & (u < 2), x - (lax.optimization_barrier(u) - 1), 0)
+    return _log(u) + rounding * (2 - jnp.minimum(u, 2))
+
+
+def _shifted(x: Array) -> tuple[Array, Array, list[Array]]:
+    """Whether `x` needs shifting up, the shifted value, and the factors x, x + 1, ... between."""
+    small = x < _SHIFT
+    z = jnp.where(x > 0, jnp.where(small, x + _SHIFT, x), np.nan)
+    return small, z, [x + k for k in range(_SHIFT)]
+
+
+def _rising(factors: list[Array]) -> tuple[Array, Array, Array]:
+    """The product of the factors, with its first and second derivatives."""
+    value, slope, curve = factors[0], jnp.ones_like(factors[0]), jnp.zeros_like(factors[0])
+    for factor in factors[1:]:
+        value, slope, curve = value * factor, slope * factor + value, curve * factor + 2 * slope
+    return value, slope, curve
+
+
+def _lgamma(x: Array) -> Array:
+    small, z, factors = _shifted(x)
+    r = 1 / z
+    tail = r * _series([b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)], r * r)
+    stirling = (z - 0.5) * _log(z) - z + 0.5 * math.log(2 * math.pi) + tail
+    return stirling - _log(jnp.where(small, _rising(factors)[0], 1))
+
+
+def _digamma(x: Array) -> Array:
+    small, z, factors = _shifted(x)
+    r = 1 / z
+    tail = r * r * _series([b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)], r * r)
+    value, slope, _ = _rising(factors)
+    return _log(z) - r / 2 - tail - jnp.where(small, slope * (1 / value), 0)
+
+
+def _trigamma(x: Array) -> Array:
+    small, z, factors = _shifted(x)
+    r = 1 / z
+    value, slope, curve = _rising(factors)
+    below = (slope * (1 / value)) ** 2 - curve * (1 / value)
+    return r + r * r * (0.5 + r * _series(_BERNOULLI, r * r)) + jnp.where(small, below, 0)
+
+
+def _is_one(order: Any) -> bool:
+    return not isinstance(order, jax.core.Tracer) and bool(np.all(np.asarray(order) == 1))
+
+
+def _polygamma(order: Any, x: Array) -> Any:
+    """XLA's own polygamma takes seconds to compile, and every gamma-like Hessian needs it."""
+    return _trigamma(jnp.asarray(x)) if _is_one(order) else NotImplemented
+
+
+def _reflected_polygamma(order: Any, x: Array) -> Any:
+    if not _is_one(order):
+        return NotImplemented
+    positive = _trigamma(jnp.where(x > 0, x, 1 - x))
+    return jnp.where(x > 0, positive, (np.pi / jnp.sin(np.pi * x)) ** 2 - positive)
+
+
+def _zero_wins(result: Array, *factors: Any) -> Any:
+    if not jnp.issubdtype(result.dtype, jnp.floating):
+        return NotImplemented
+    zero = factors[0] == 0 if len(factors) == 1 else (factors[0] == 0) | (factors[1] == 0)
+    return lax.select(jnp.broadcast_to(zero, result.shape), jnp.zeros_like(result), result)
+
+
+def _of_array(function: Any) -> Any:
+    return lambda x: function(jnp.asarray(x))
+
+
+QUICK_TO_COMPILE: Rules = {"polygamma": _reflected_polygamma}
+
+FAST: Rules = {
+    "log": _of_array(_log),
+    "log1p": _of_array(_log1p),
+    "lgamma": _of_array(_lgamma),
+    "digamma": _of_array(_digamma),
+    "polygamma": _polygamma,
+}
+
+_SAFE: Rules = {
+    **QUICK_TO_COMPILE,
+    "mul": lambda a, b: _zero_wins(lax.mul(a, b), a, b),
+    "div": lambda a, b: _zero_wins(lax.div(a, b), a),
+}
+
+
+def repaired(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which returns a value and then its derivatives, with 0 * inf = 0 in those.
+
+    The value is left alone: a NaN there marks parameters that the model does not allow.
+    """
+
+    def run(*args: Any) -> Any:
+        program = Program(function, *args)
+        ids = [i for group in program.arguments for i in group]
+        known = dict(zip(ids, jax.tree.leaves(args), strict=True))
+        steps = program.slice(program.outputs[:1], known)
+        looped = program.downstream(i for s in steps if s.name == "scan" for i in s.outputs)
+        plain = [i for step in steps for i in step.outputs if i not in looped]
+        known.update(zip(plain, program.run(plain, known, QUICK_TO_COMPILE), strict=True))
+        return program.finish(known, _SAFE)
+
+    return run

@@ -1,0 +1,85 @@
+"""What a result knows besides its numbers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from estimax.errors import ModelError
+from estimax.model.batches import make_task
+from estimax.model.entries import Entries
+from estimax.model.model import Model
+from estimax.model.task import Request, Task
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The static part of a result: plain, hashable and picklable."""
+
+    entries: Entries
+    target: str
+    fixed: bytes
+    dimensions: int
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, task: Task, *notes: str) -> "Outline":
+        objective = task.objective
+        if task.dropped:
+            rows = f"{task.dropped} row{'s' * (task.dropped > 1)}"
+            notes += (f"Dropped {rows} with missing values.",)
+        if objective.differenced:
+            notes += ("Shape derivatives of incomplete gamma or beta functions are finite differences.",)
+        form = objective.form
+        return cls(task.model.entries, form.target, form.fixed, objective.space.size, notes)
+
+    @property
+    def is_fixed(self) -> np.ndarray:
+        return np.frombuffer(self.fixed, bool)
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Refers to a result's model and data. Pickling drops both, and keeps the options."""
+
+    request: Request | None = None
+    labels: Mapping[str, Any] = field(default_factory=dict)
+    groups: Mapping[str, np.ndarray] = field(default_factory=dict)
+    model: Model | None = None
+    fetch: Callable[[], Task] | None = None
+
+    @classmethod
+    def of(cls, task: Task) -> "Source":
+        return cls(task.request, task.labels, task.groups, task.model, lambda: task)
+
+    def member(self, index: int) -> "Source":
+        fetch, request = self.fetch, self.request
+        request = request and request._replace(batch=False, by=None)
+        return replace(self, request=request, groups={}, fetch=fetch and cache(lambda: fetch().member(index)))
+
+    def members(self, chosen: Any) -> "Source":
+        groups = {name: keys[chosen] for name, keys in self.groups.items()}
+        return replace(self, groups=groups, fetch=None)
+
+    def the_model(self, model: Model | None) -> Model:
+        if (model := model or self.model) is None:
+            raise ModelError("This result has lost its model, as a pickled one does. Pass model=.")
+        return model
+
+    def task(self, outline: Outline, values: Any, model: Model | None, data: Any) -> Task:
+        """The result's task, started from `values`; rebuilt if `model` or `data` is given."""
+        if data is None and self.fetch is not None and model in (None, self.model):
+            return self.fetch().changed(values)
+        if data is None:
+            raise ModelError("This result does not hold the data it came from. Pass data= too.")
+        request = self.request or Request(batch=values.ndim > 1)
+        request = request._replace(target=outline.target, init=None, fixed=None)
+        task = make_task(self.the_model(model), data, request, self.labels)
+        if task.model.entries != outline.entries:
+            raise ModelError("This model's parameters are not those of the result.")
+        return task.changed(values, fixed=outline.fixed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"model": None, "fetch": None}

@@ -1,0 +1,259 @@
+"""The result of maximising: one fit, or a batch of them."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from estimax.errors import ModelError
+from estimax.model.model import Model
+from estimax.model.namespace import Namespace
+from estimax.model.task import Task
+from estimax.report.table import Table, Tabular, digits_for, frame
+from estimax.results.context import Outline, Source
+from estimax.results.messages import explain, summarise
+from estimax.solve.status import Status, status_of
+
+_Z = 1.959963984540054
+_COV_KINDS = {
+    "observed": "the observed information",
+    "posterior": "the Hessian of the log-posterior",
+    "sandwich": "the sandwich estimator",
+}
+
+
+class Report(NamedTuple):
+    """The numbers of a fit. All but `x` are on the declared scale."""
+
+    estimate: Any
+    cov: Any  # empty when it is left until asked for
+    flags: Any  # for each entry
+    log_likelihood: Any
+    value: Any  # of what was maximised
+    n_obs: Any
+    reason: Any
+    x: Any
+
+
+def array_module(array: Any) -> Any:
+    return jnp if isinstance(array, jax.Array) else np
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit(Tabular):
+    """An estimate, its covariance and a verdict. In a batch, each has a leading axis.
+
+    Attributes:
+        cov_kind: `"observed"`, `"posterior"` (for a MAP estimate) or `"sandwich"`.
+        modes: With `starts=`, the distinct valid maxima that were found, best first.
+    """
+
+    report: Report
+    outline: Outline
+    cov_kind: str
+    source: Source
+    modes: tuple["Fit", ...] = ()
+    deferred: Callable[["Fit"], Any] | None = None  # computes an empty `report.cov`
+
+    @cached_property
+    def params(self) -> Namespace:
+        """The estimates, by name."""
+        return self.outline.entries.split(self.report.estimate)
+
+    @cached_property
+    def stderr(self) -> Namespace:
+        """Standard errors by name: zero if fixed, and NaN where none exists."""
+        return self.outline.entries.split(self.errors)
+
+    @property
+    def names(self) -> list[str]:
+        """Flat labels such as `beta[0]`, in declared order."""
+        return list(self.outline.entries.labels)
+
+    @cached_property
+    def cov(self) -> Any:
+        """The covariance of the estimate, in the order of `names`."""
+        if self._has_cov:
+            return self.report.cov
+        if self.deferred is None:
+            raise ModelError("This fit's covariance was never computed. Refit from its params.")
+        return self.deferred(self)
+
+    @property
+    def errors(self) -> Any:
+        """`stderr` as one flat array, in the order of `names`."""
+        xp = array_module(self.cov)
+        variances = xp.diagonal(self.cov, axis1=-2, axis2=-1)
+        fixed = self.outline.is_fixed  # whose zero would make the derivative of the root NaN
+        return xp.where(fixed, 0, xp.sqrt(xp.where(fixed, 1, variances)))
+
+    @property
+    def log_likelihood(self) -> Any:
+        """At the estimate, without any prior."""
+        return self.report.log_likelihood[()]
+
+    @property
+    def n_obs(self) -> Any:
+        """The number of observations, or the sum of the frequency weights."""
+        count = self.report.n_obs
+        if self._traced or np.any(np.asarray(count) % 1):
+            return count[()]
+        return count.astype(int) if count.ndim else int(count)
+
+    @property
+    def aic(self) -> Any:
+        """Akaike's criterion, counting free dimensions."""
+        return 2 * self.outline.dimensions - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> Any:
+        """The Bayesian information criterion, counting free dimensions."""
+        xp = array_module(self.report.n_obs)
+        return self.outline.dimensions * xp.log(xp.maximum(self.report.n_obs, 1)) - 2 * self.log_likelihood
+
+    @property
+    def status(self) -> Any:
+        """An `ex.Status`, or for a batch an array of their values."""
+        status = status_of(self.report.reason)
+        return status if self.batched or self._traced else Status(int(status))
+
+    @property
+    def ok(self) -> Any:
+        """Whether `status` is `OK`."""
+        return self.status == Status.OK
+
+    @property
+    def message(self) -> str:
+        """The verdict in words, with the parameters concerned and the remedy."""
+        reason, flags = np.asarray(self.report.reason), np.asarray(self.report.flags)
+        labels = self.outline.entries.labels
+        verdict = summarise(reason) if self.batched else explain(int(reason), flags, labels)
+        return " ".join([verdict, *self.outline.notes])
+
+    @property
+    def model(self) -> Model:
+        return self.source.the_model(None)
+
+    @property
+    def groups(self) -> Namespace:
+        """With `by=`, the value of each grouping column for each member."""
+        return Namespace(self.source.groups)
+
+    @property
+    def batched(self) -> bool:
+        return np.ndim(self.report.reason) > 0
+
+    def task(self, model: Model | None = None, data: Any = None) -> Task:
+        """For follow-up verbs: the data and the model, started from the estimate."""
+        return self.source.task(self.outline, self.report.estimate, model, data)
+
+    def __len__(self) -> int:
+        if not self.batched:
+            raise TypeError("This is one fit, not a batch. Its estimates are in fit.params.")
+        return len(self.report.reason)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator["Fit"]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: Any) -> "Fit":
+        """One member of a batch; or several, by a slice, a mask or an array of positions."""
+        count = len(self)
+        if isinstance(index, slice) or np.ndim(index):
+            source = self.source.members(index)
+        else:
+            index = range(count)[operator.index(index)]
+            source = self.source.member(index)
+        return replace(self, report=Report(*(a[index] for a in self.report)), source=source)
+
+    def to_frame(self) -> Any:
+        """A pandas data frame with a row for each parameter, or for each fit of a batch."""
+        estimate, errors = np.asarray(self.report.estimate), np.asarray(self.errors)
+        if not self.batched:
+            spread = {"low": estimate - _Z * errors, "high": estimate + _Z * errors}
+            return frame({"parameter": self.names, "estimate": estimate, "stderr": errors} | spread)
+        statuses = np.array([status.name for status in Status], object)
+        columns = {"log_likelihood": self.log_likelihood, "n_obs": self.n_obs}
+        columns = {name: np.asarray(values) for name, values in columns.items()}
+        return batch_frame(
+            self.source.groups,
+            dict(zip(self.names, estimate.T, strict=True)),
+            {f"{name}_stderr": column for name, column in zip(self.names, errors.T, strict=True)},
+            columns | {"status": statuses[np.asarray(self.status)]},
+        )
+
+    def table(self) -> Table:
+        what = "Maximum likelihood" if self.outline.target == "likelihood" else "Maximum a posteriori"
+        if self._traced:
+            return Table(f"{what} fit, being traced", {"parameter": self.names})
+        estimate = np.asarray(self.report.estimate)
+        shown = self._has_cov or "cov" in vars(self)
+        errors = np.asarray(self.errors) if shown else np.full(estimate.shape, np.nan)
+        basis = f"Standard errors from {_COV_KINDS[self.cov_kind]}."
+        basis = basis if shown else "Standard errors are computed when you ask for fit.stderr."
+        if self.batched:
+            return self._batch_table(what, estimate, errors, basis)
+        fixed = self.outline.is_fixed
+        half = np.where(fixed, np.nan, _Z * errors)
+        columns = {
+            "parameter": self.names,
+            "estimate": estimate,
+            "std. error": ["fixed" if f else e for f, e in zip(fixed, errors, strict=True)],
+            "95% low": estimate - half,
+            "95% high": estimate + half,
+        }
+        scores = f"Log-likelihood {self.log_likelihood:.4f}, AIC {self.aic:.2f}, BIC {self.bic:.2f}."
+        modes = ", ".join(f"{mode.report.value:.4f}" for mode in self.modes[:6])
+        modes = f"The starts found {len(self.modes)} modes, at {modes}." * (len(self.modes) > 1)
+        notes = [scores, f"{basis} Intervals are Wald's." if shown else basis, modes, self.message]
+        title = f"{what} fit to {self.n_obs:,} observation{'s' * (self.n_obs != 1)}"
+        return Table(title, columns, notes, digits_for(estimate, errors))
+
+    def _batch_table(self, what: str, estimate: np.ndarray, errors: np.ndarray, basis: str) -> Table:
+        ok = np.asarray(self.ok)
+        columns: dict[str, Any] = {"parameter": self.names}
+        if ok.any():
+            low, median, high = np.quantile(estimate[ok], [0.05, 0.5, 0.95], axis=0)
+            typical = np.median(errors[ok], axis=0)
+            columns |= {"median": median, "5%": low, "95%": high, "median error": typical}
+        notes = [f"Over the OK fits. {basis}", self.message]
+        return Table(f"{what} fits to {ok.size:,} data sets", columns, notes)
+
+    @property
+    def _has_cov(self) -> bool:
+        return self.report.cov.shape[-1] > 0
+
+    @property
+    def _traced(self) -> bool:
+        return isinstance(self.report.reason, jax.core.Tracer)
+
+    def tree_flatten(self) -> tuple[Report, tuple[Any, ...]]:
+        return self.report, (self.outline, self.cov_kind, self.source.model)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> "Fit":
+        outline, cov_kind, model = static
+        return cls(Report(*leaves), outline, cov_kind, Source(model=model))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        report = Report(*map(np.asarray, self.report._replace(cov=vars(self).get("cov", self.report.cov))))
+        return Fit, (report, self.outline, self.cov_kind, self.source, self.modes)
+
+
+def batch_frame(groups: Any, *blocks: dict[str, Any]) -> Any:
+    """A row for each member. A heading that is taken already gains an underscore."""
+    columns = dict(groups)
+    for block in blocks:
+        for name, values in block.items():
+            while name in columns:
+                name += "_"
+            columns[name] = values
+    return frame(columns, len(groups))

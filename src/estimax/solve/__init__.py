@@ -1,0 +1,1 @@
+"""Maximisers, covariances and the verdict: pure kernels on flat, unconstrained vectors."""

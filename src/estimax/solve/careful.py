@@ -1,0 +1,119 @@
+"""Finishes a fit that Newton's method could not clear, in rounds of climbing and looking round.
+
+A round that finds higher ground is followed by another. The last one gives the verdict.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from estimax.solve import newton, nonsmooth, survey
+from estimax.solve.bounds import ends_reached
+from estimax.solve.frame import Frame, measure, probe
+from estimax.solve.status import Reason, Solution
+from estimax.solve.terrain import Terrain, coarseness, scatter, when
+from estimax.solve.verdict import Findings, has_collapsed, is_stationary, judge
+
+_ROUNDS = 24
+
+
+class _Round(NamedTuple):
+    solution: Solution
+    basis: Array  # to climb along; zero columns hold a coordinate or an axis still
+    budget: Array  # Newton steps left
+    confirmations: Array  # independent searches that ended at this value
+    number: Array
+    again: Array
+
+
+def settle(terrain: Terrain, origin: Array, x: Array) -> Solution:
+    """Carry on from `x`, where a climb from `origin` stopped."""
+    zeros, none = jnp.zeros_like(x), jnp.zeros((), int)
+    impossible = jnp.asarray(Reason.IMPOSSIBLE, np.int32)
+    nothing = Solution(x, zeros[0] - np.inf, jnp.diag(zeros), impossible, zeros > 0, zeros)
+    budget = none + int(np.clip(2e9 / (terrain.size * len(x)), newton.QUICK_STEPS, 20_000))
+    first = _Round(nothing, jnp.eye(len(x)), budget, none, none, none == 0)
+    return lax.while_loop(lambda r: r.again, lambda r: _round(terrain, origin, r), first).solution
+
+
+def _round(terrain: Terrain, origin: Array, last: _Round) -> _Round:
+    state = newton.start(last.solution.x, cautious=True)._replace(origin=origin)
+    state = newton.climb(
+        lambda x: terrain.expand(x, last.basis), state, terrain.ends, last.budget, last.basis
+    )
+    x, budget = state.x, last.budget - state.steps
+    side, correction = ends_reached(terrain, origin, x)
+    free = side == 0
+    frame = measure(terrain, x, free)
+    sound, asymptote = probe(terrain, x, frame)
+    stationary, collapsed = is_stationary(frame), has_collapsed(terrain, x, frame)
+    asymptote &= stationary
+    doubtful = free & ~(sound & stationary)
+
+    # Newton's method gets another turn if it now has better axes, or fewer, to climb along.
+    rough = frame.decrement > 1e-13 + 4 * jnp.sum(frame.rounding)
+    changed = (last.number == 0) | jnp.any(side != last.solution.side)
+    gained = frame.value > last.solution.value + 1e-9 + frame.noise
+    retry = rough & ~asymptote & (budget > 0) & (changed | (frame.skewed & gained))
+
+    look = jnp.any(doubtful) & ~collapsed & ~retry
+    seen = when(look, lambda: survey.survey(terrain, x, frame, doubtful), survey.blank(x, frame))
+    start_failed = ~jnp.isfinite(frame.value)
+    blind = look & jnp.any(free & (frame.stiffness < 1e-20)) & stationary
+    best = seen.x, jnp.where(start_failed, -np.inf, seen.value)
+    best = when(start_failed | blind, lambda: _best_scattered(terrain, origin, *best), best)
+    base = jnp.where(start_failed, -np.inf, frame.value + coarseness(frame.value))
+    higher = best[1] > base + jnp.where(stationary, 1e-6, 1e-8)
+
+    confirmations, searched = last.confirmations, jnp.zeros((), bool)
+    if terrain.kinked:
+        searched = look & ~stationary & ~start_failed
+        polished = when(searched, lambda: _polish(terrain, frame, seen, last.number), best)
+        confirmed = jnp.abs(polished[1] - frame.value) < 1e-7 + coarseness(frame.value)
+        best = newton.choose(polished[1] > best[1], polished, best)
+        higher |= searched & (best[1] > base + 1e-8)
+        confirmations = jnp.where(higher, 0, confirmations + (searched & confirmed))
+    verified = confirmations >= jnp.where(jnp.any(seen.wall), 3, 1)
+
+    findings = Findings(frame, side, sound, asymptote, seen, verified)
+    solution = judge(terrain, origin, x, findings)
+    again = (retry | higher | (searched & ~verified)) & ~collapsed & (last.number < _ROUNDS)
+    unfinished = higher & ~again
+    solution = solution._replace(
+        x=jnp.where(again, jnp.where(higher, best[0], x), solution.x),
+        value=solution.value + jnp.where(again, 0, correction),
+        reason=jnp.where(unfinished, Reason.STALLED, solution.reason).astype(np.int32),
+    )
+    flat = (frame.sign == 0) & (frame.stiffness > 0)
+    whitened = jnp.where(flat, 0, frame.axes)
+    basis = jnp.where(frame.skewed & ~higher, whitened, jnp.diag((free | higher) * 1.0))
+    return _Round(solution, basis, jnp.maximum(budget, 0), confirmations, last.number + 1, again)
+
+
+def _best_scattered(terrain: Terrain, origin: Array, x: Array, value: Array) -> tuple[Array, Array]:
+    points = scatter(origin, terrain.ends)
+    values = terrain.values(points)
+    best = jnp.argmax(values)
+    return newton.choose(values[best] > value, (points[best], values[best]), (x, value))
+
+
+def _polish(
+    terrain: Terrain, frame: Frame, seen: survey.Survey, number: Array
+) -> tuple[Array, Array]:
+    """One search for a kinked maximum, set off differently each round so that it is a check."""
+    size = len(seen.x)
+    axes = frame.axes * seen.reach
+    rng = np.random.default_rng(0)
+    kick = jnp.asarray(rng.normal(size=(_ROUNDS + 1, size)))[number]
+
+    def at_kink() -> tuple[Array, Array]:
+        return nonsmooth.bfgs(terrain, seen.x + axes @ kick, 30 * axes)
+
+    if size > nonsmooth.MOST_AT_A_CLIFF:
+        return at_kink()
+    turn = jnp.asarray(np.linalg.qr(rng.normal(size=(_ROUNDS + 1, size, size)))[0])[number]
+    cliff = jnp.any(seen.wall)
+    found = when(~cliff, at_kink, (seen.x, seen.value))
+    return when(cliff, lambda: nonsmooth.simplex(terrain, seen.x, 100 * axes @ turn), found)

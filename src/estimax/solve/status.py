@@ -1,0 +1,67 @@
+"""What a solver returns: a point, and the verdict on it."""
+
+import enum
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+
+class Status(enum.IntEnum):
+    """The verdict on a fit. When several apply, it is the one with the highest value."""
+
+    OK = 0
+    NOT_IDENTIFIED = 1
+    AT_BOUNDARY = 2
+    NOT_SMOOTH = 3
+    NOT_CONVERGED = 4
+    NO_FINITE_OPTIMUM = 5
+    BAD_DATA = 6
+
+
+class Reason(enum.IntEnum):
+    """The finding behind a status. Its tens digit is the status."""
+
+    SOUND = 0
+    RIDGE = 10
+    BOUND = 20
+    KINK = 30
+    CLIFF = 31
+    UNDECIDED = 40
+    STALLED = 41
+    PLATEAU = 42
+    JUMPS = 43
+    NAN_DERIVATIVE = 44
+    ASYMPTOTE = 50
+    UNBOUNDED = 51
+    BAD_VALUES = 60
+    IMPOSSIBLE = 61
+
+
+def status_of(reason: Any) -> Any:
+    return reason // 10
+
+
+def is_valid(reason: Any) -> Any:
+    """Whether the point is a true maximum, even if it has no ordinary standard errors."""
+    status = status_of(reason)
+    return (status == Status.OK) | (status == Status.AT_BOUNDARY) | (status == Status.NOT_SMOOTH)
+
+
+class Ends(NamedTuple):
+    """What lies at the far ends of each unconstrained coordinate."""
+
+    logarithmic: np.ndarray  # a unit step multiplies a distance, so the scale is known
+    bounded_below: np.ndarray  # minus infinity stands for a finite bound
+    bounded_above: np.ndarray
+
+
+class Solution(NamedTuple):
+    """A point on the unconstrained scale, and what is known about it."""
+
+    x: Array
+    value: Array
+    cov: Array  # over the sound directions only
+    reason: Array
+    suspect: Array  # the coordinates that the reason concerns
+    side: Array  # -1 or 1 where a coordinate has run to that end, else 0
