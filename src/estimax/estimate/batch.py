@@ -14,11 +14,11 @@ from estimax.errors import optional
 from estimax.estimate import kernels
 from estimax.estimate.precision import spoiled
 from estimax.estimate.single import finish, fit_one, on_host
-from estimax.execute.chunks import floats, padded
+from estimax.execute.chunks import padded
 from estimax.execute.devices import on_cpu
 from estimax.execute.lanes import run_in_lanes
 from estimax.execute.workers import in_order, in_parallel, progress_bar
-from estimax.model.objective import Inputs, Objective, objective_for
+from estimax.model.objective import Inputs, Objective, loaded, objective_for
 from estimax.model.task import Part, Task
 from estimax.program.derivatives import Quadratic
 from estimax.program.hoist import Hoisted
@@ -69,7 +69,7 @@ def _in_lanes(objective: Objective, own: Inputs, shared: Inputs, count: Array) -
     def conclude(row: Array, own: Inputs) -> Report:
         x, value, gradient, curvature, outcome = jnp.split(row, np.cumsum([size, 1, size, size**2]))
         here = Quadratic(value[0], gradient, curvature.reshape(size, size))
-        return kernels.report(objective, own | shared, newton.conclude(x, here, outcome[0]))
+        return kernels.report(objective, own | shared, newton.conclude(x, here, outcome[0], ends))
 
     width = size**2 + 2 * size + 2
     rows = run_in_lanes(newton.start, advance, x, stored, count, sizes(objective)[0], width)
@@ -80,11 +80,10 @@ def _carefully(objective: Objective, own: Inputs, shared: Inputs, x: Array) -> R
     return jax.vmap(lambda own, x: kernels.fit_carefully(objective, own | shared, x))(own, x)
 
 
-def _quickly(plan: Plan, own: Inputs) -> Report:
+def _quickly(plan: Plan, own: Inputs, single: bool = False) -> Report:
     count, size = _count(own), sizes(plan.objective)[1]
     kernel = plan.objective.kernel(_in_lanes, "throughput")
-    chunk = {name: padded(values, size) for name, values in own.items()}
-    shared = {name: floats(values) for name, values in plan.shared.items()}
+    chunk, shared = loaded(own, single, size), loaded(plan.shared, single)
     return Report(*(np.array(np.asarray(a)[:count]) for a in kernel(chunk, shared, np.int32(count))))
 
 
@@ -100,25 +99,21 @@ def fit_chunk(plan: Plan, own: Inputs) -> tuple[Report, int]:
         return stack([report for report, _ in found]), sum(again for _, again in found)
 
     refitted = np.zeros(0, int)
+    report = _quickly(plan, own, plan.single)
     if plan.single:
-        with jax.enable_x64(False):
-            report = _quickly(plan, own)
-        report = Report(*(a.astype(float) if a.dtype == np.float32 else a for a in report))
         blurred = spoiled({n: own[n] if n in own else np.asarray(plan.shared[n])[None] for n in objective.shapes})
         refitted = np.flatnonzero((report.reason != Reason.SOUND) | blurred)
         if len(refitted):
             place(report, refitted, _quickly(plan, some(refitted)))
-    else:
-        report = _quickly(plan, own)
 
-    hard = np.flatnonzero(report.reason == Reason.UNDECIDED)
+    hard = np.flatnonzero((report.reason == Reason.UNDECIDED) & kernels.can_diagnose(objective))
     if on_cpu():
         for i in hard:
             place(report, i, finish(objective, some(i) | plan.shared, report.x[i]))
     else:
         for group in np.split(hard, range(_CAREFUL_LANES, len(hard), _CAREFUL_LANES)) if len(hard) else ():
-            chunk, x = jax.tree.map(lambda a: padded(a, _CAREFUL_LANES), (some(group), report.x[group]))
-            found = objective.kernel(_carefully)(chunk, jax.tree.map(floats, plan.shared), x)
+            chunk, x = loaded(some(group), size=_CAREFUL_LANES), padded(report.x[group], _CAREFUL_LANES)
+            found = objective.kernel(_carefully)(chunk, loaded(plan.shared), x)
             place(report, group, Report(*(a[: len(group)] for a in on_host(found))))
     return report, int(np.sum(report.reason[refitted] != Reason.BAD_VALUES))
 
@@ -168,11 +163,10 @@ def _unpack(packed: bytes) -> Plan:
 
 
 def _fit_remotely(packed: bytes, own: Inputs, size: int) -> tuple[Report, int]:
-    with jax.enable_x64(True):
-        chunks = [
-            fit_chunk(_unpack(packed), {name: a[i : i + size] for name, a in own.items()})
-            for i in range(0, _count(own), size)
-        ]
+    chunks = [
+        fit_chunk(_unpack(packed), {name: a[i : i + size] for name, a in own.items()})
+        for i in range(0, _count(own), size)
+    ]
     reports, counts = zip(*chunks, strict=True)
     return Report(*map(np.concatenate, zip(*reports, strict=True))), sum(counts)
 

@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array, lax
 
 from estimax.estimate import kernels
-from estimax.execute.chunks import cut, floats, padded, pick
+from estimax.execute.chunks import cut, floats, pick
 from estimax.execute.devices import on_cpu
 from estimax.execute.workers import in_parallel, progress_bar
 from estimax.model.independence import is_independent
-from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, loaded
 from estimax.program.derivatives import Quadratic, expand
 from estimax.program.flat import rewrite
 from estimax.program.rules import FAST, QUICK_TO_COMPILE
@@ -60,16 +60,16 @@ def _sum_chunk(block: Objective, x: Array, chunk: Inputs, rest: Inputs, count: A
     def add(i: Array, carry: tuple[Quadratic, Array]) -> tuple[Quadratic, Array]:
         inputs = rest | {n: lax.dynamic_slice_in_dim(a, i * rows, rows) for n, a in chunk.items()}
         real = i * rows + jnp.arange(rows) < count
-        inputs[WEIGHTS] = inputs.get(WEIGHTS, 1.0) * real
+        inputs[WEIGHTS] = inputs.get(WEIGHTS, 1.0) * real.astype(x.dtype)
         found = rewrite(one, FAST)(x, inputs)
         return jax.tree.map(jnp.add, carry[0], found), carry[1] & block.usable(x, inputs)
 
-    zero = Quadratic(jnp.zeros(()), jnp.zeros_like(x), jnp.zeros(2 * x.shape))
+    zero = Quadratic(jnp.zeros(()), jnp.zeros(x.shape), jnp.zeros(2 * x.shape))
     return lax.fori_loop(0, (count + rows - 1) // rows, add, (zero, jnp.ones((), bool)))
 
 
 def _begin(block: Objective, inputs: Inputs) -> newton.State:
-    return newton.start(block.start(inputs))
+    return newton.start(block.start(inputs).astype(block.precision(inputs)))
 
 
 def _step(block: Objective, state: newton.State, found: Quadratic, given: Array) -> newton.State:
@@ -82,19 +82,19 @@ def _step(block: Objective, state: newton.State, found: Quadratic, given: Array)
 
 def _conclude(block: Objective, state: newton.State, inputs: Inputs, usable: Array) -> Report:
     x = jnp.where(usable, state.x, np.nan)
-    return kernels.report(block, inputs, newton.conclude(x, state.here, state.outcome))
+    return kernels.report(block, inputs, newton.conclude(x, state.here, state.outcome, block.space.ends))
 
 
-def fit(objective: Objective, arrays: Inputs) -> Report:
+def fit(objective: Objective, arrays: Inputs, single: bool) -> Report:
     n, (rows, count) = objective.n_rows, _sizes(objective)
     size, block = rows * count, objective.with_rows(rows, weights="frequency")
     names = objective.rows + (WEIGHTS,) * (WEIGHTS in arrays)
-    rest = {name: floats(values) for name, values in arrays.items() if name not in names}
+    rest = loaded({name: values for name, values in arrays.items() if name not in names})
     sum_chunk = block.kernel(_sum_chunk, "throughput")
 
     def climb(state: Any, source: Inputs, length: int, advance: Callable[[], Any]) -> tuple[Any, bool]:
         def one(x: np.ndarray, start: int) -> Any:
-            chunk = {name: padded(cut(source[name], start, start + size), size) for name in names}
+            chunk = loaded({name: cut(source[name], start, start + size) for name in names}, single, size)
             return jax.device_get(sum_chunk(x, chunk, rest, np.int32(min(size, length - start))))
 
         while state.outcome == newton.CLIMBING:
@@ -102,7 +102,7 @@ def fit(objective: Objective, arrays: Inputs) -> Report:
             total, usable = _total(pieces)
             if not usable:
                 return state, False
-            scaled = Quadratic(*(floats(part * (n / length)) for part in total))
+            scaled = Quadratic(*(floats(part * (n / length), single) for part in total))
             state = jax.device_get(block.kernel(_step, "once")(state, scaled, rest[GIVEN]))
             advance()
         return state, True
@@ -111,12 +111,12 @@ def fit(objective: Objective, arrays: Inputs) -> Report:
     length = int(np.clip(n // _PILOT_SHARE, 2 * rows, 2**20))
     chosen = np.sort(np.random.default_rng(0).integers(n, size=length))
     pilot = {name: pick(arrays[name], chosen) for name in names}
-    few = {name: floats(values[:: length // rows][:rows]) for name, values in pilot.items()}
+    few = {name: floats(values[:: length // rows][:rows], single) for name, values in pilot.items()}
     few = {WEIGHTS: floats(np.ones(rows))} | few | rest
     first = jax.device_get(block.kernel(_begin, "once")(few))
     state, _ = climb(first, pilot, length, lambda: None)
     if state.outcome == newton.CONVERGED:
-        first = first._replace(x=state.x, trial=state.x, damping=floats(1e-10))
+        first = first._replace(x=state.x, trial=state.x, damping=floats(1e-10, single))
     with progress_bar(None, " passes") as bar:
         state, usable = climb(first, arrays, n, bar.update)
     found = block.kernel(_conclude, "once")(state, few, np.asarray(usable))

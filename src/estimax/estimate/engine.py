@@ -73,8 +73,9 @@ def estimate(task: Task, settings: Settings) -> Fit:
         for part in task.parts:
             shared = {name: np.asarray(values)[None] for name, values in part.shared.items()}
             refuse_spoiled({n: (shared | part.own)[n][:] for n in part.objective.shapes})
-        with jax.enable_x64(True):  # for the members that single precision cannot settle
-            return estimate(task, settings._replace(dtype=settings.dtype or np.float32))
+        if settings.dtype is not None and not settings.single:
+            raise ModelError("Double precision needs JAX's 64-bit mode: set JAX_ENABLE_X64=1.")
+        settings = settings._replace(dtype=None)
     fit = maximise(task, settings)
     if task.count is None:
         raise_for_data(task, fit.report)
@@ -175,6 +176,6 @@ def _covariance(fit: Fit) -> Any:
         return jax.numpy.where(fit.ok, cov, np.nan)
     if fit.ok:
         return np.asarray(objective.kernel(kernels.report_again, "large")(inputs, report.x).cov)
-    if objective.space.size <= kernels.MOST_FOR_DIAGNOSIS and report.reason < Reason.BAD_VALUES:
+    if kernels.can_diagnose(objective) and report.reason < Reason.BAD_VALUES:
         return finish(objective, inputs, report.x).cov
     return np.full([len(report.estimate)] * 2, np.nan)

@@ -21,7 +21,7 @@ from estimax.solve.terrain import Terrain
 from estimax.solve.whiten import invert
 
 MOST_FOR_NEWTON = 200  # beyond this many parameters, L-BFGS
-MOST_FOR_DIAGNOSIS = 1000  # beyond this many, no dense Hessian unless it is asked for
+_MOST_FOR_DIAGNOSIS = 1000  # beyond this many, no dense Hessian unless it is asked for
 _MOST_FOR_HESSIAN = 15_000  # a few copies of this matrix fill 8 GB
 
 
@@ -34,6 +34,11 @@ def check_dense(size: int) -> None:
         )
 
 
+def can_diagnose(objective: Objective) -> bool:
+    """Whether the careful solver can take over."""
+    return bool(jax.config.jax_enable_x64) and objective.space.size <= _MOST_FOR_DIAGNOSIS
+
+
 def expansion(function: Callable[[Any], Array], objective: Objective, x: Array) -> Quadratic:
     """The derivatives in whichever mode runs faster for these parameters."""
     scalars = objective.space.scalar and len(x) <= 6
@@ -43,30 +48,34 @@ def expansion(function: Callable[[Any], Array], objective: Objective, x: Array) 
 def usable_start(objective: Objective, inputs: Inputs) -> Array:
     """The start; NaN for unusable data, at which any climb stops at once."""
     x = objective.start(inputs)
-    return jnp.where(objective.usable(x, inputs), x, np.nan)
+    return jnp.where(objective.usable(x, inputs), x, np.nan).astype(objective.precision(inputs))
 
 
 def climb_newton(objective: Objective, inputs: Inputs) -> Solution:
     evaluate = rewrite(lambda x: expand(lambda x: objective(x, inputs), x), QUICK_TO_COMPILE)
     state = newton.start(usable_start(objective, inputs))
     state = newton.climb(evaluate, state, objective.space.ends, newton.QUICK_STEPS)
-    return newton.conclude(state.x, state.here, state.outcome)
+    return newton.conclude(state.x, state.here, state.outcome, objective.space.ends)
 
 
 def climb_lbfgs(objective: Objective, inputs: Inputs) -> Solution:
-    def run(inputs: Inputs) -> Solution:
-        x = usable_start(objective, inputs)
-        return lbfgs.maximise(lambda x: objective(x, inputs), x, objective.space.ends)
-
-    found = rewrite(run, QUICK_TO_COMPILE)(inputs)
-    undecided = (found.reason != Reason.SOUND) & (objective.space.size <= MOST_FOR_DIAGNOSIS)
+    found = lbfgs.maximise(
+        lambda x: objective(x, inputs), usable_start(objective, inputs), objective.space.ends
+    )
+    undecided = (found.reason != Reason.SOUND) & can_diagnose(objective)
     undecided |= ~jnp.isfinite(found.value)
     return found._replace(reason=jnp.where(undecided, Reason.UNDECIDED, found.reason))
 
 
 def settle(objective: Objective, inputs: Inputs, x: Array) -> Solution:
     size = objective.size + objective.space.size
-    terrain = Terrain(lambda x: objective(x, inputs), objective.space.ends, objective.kinked, size)
+    terrain = Terrain(
+        lambda x: objective(x, inputs),
+        objective.space.ends,
+        objective.kinked,
+        size,
+        objective.landmarks(inputs),
+    )
     return careful.settle(terrain, objective.start(inputs), x)
 
 
@@ -111,6 +120,7 @@ def report(objective: Objective, inputs: Inputs, found: Solution, thorough: bool
 
     Unless `thorough`, no coordinate is at an end, which saves a good deal of compiling.
     """
+    found = found._replace(**{name: getattr(found, name).astype(float) for name in ("x", "value", "cov")})
     space, given, x = objective.space, inputs[GIVEN], found.x
     reason = jnp.where(jnp.any(jnp.isnan(x)), Reason.BAD_VALUES, found.reason).astype(np.int32)
     status = status_of(reason)

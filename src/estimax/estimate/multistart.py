@@ -15,7 +15,7 @@ from estimax.solve.status import Reason, Status, is_valid, status_of
 def another_start(objective: Objective, inputs: Inputs, first: Report, key: Array, number: Any) -> Array:
     """A start on the declared scale. No one scale suits every model, so they take turns."""
     space, given, origin = objective.space, inputs[GIVEN], objective.start(inputs)
-    noise_key, row_key, column_key = jax.random.split(jax.random.fold_in(key, number), 3)
+    noise_key, data_key = jax.random.split(jax.random.fold_in(key, number))
     noise = jax.random.normal(noise_key, origin.shape)
     found = jnp.where(jnp.isfinite(first.x), first.x, origin)
     size = jnp.abs(found) + jnp.abs(found - origin)
@@ -26,9 +26,7 @@ def another_start(objective: Objective, inputs: Inputs, first: Report, key: Arra
         leading = jnp.diag(first.cov)[np.flatnonzero(space.independent())]
         spread = jnp.sqrt(leading * first.n_obs)
         spread = jnp.where(spread > 0, spread, size)
-    pools = [jnp.ravel(inputs[name]) for name in objective.rows] or [found]
-    values = jnp.stack([jax.random.choice(row_key, pool, origin.shape) for pool in pools])
-    datum = values[jax.random.randint(column_key, (), 0, len(pools))]
+    datum = jax.random.choice(data_key, objective.landmarks(inputs), origin.shape)
     choices = [found + spread * noise, datum, found + size * noise, origin + 3 * spread * noise]
     plain = jnp.stack(choices)[number % len(choices)]
     # A scale that collapsed or ran to its bound is no guide.

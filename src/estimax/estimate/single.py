@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from estimax.estimate import blocks, kernels
 from estimax.estimate.precision import spoiled
-from estimax.execute.chunks import floats
-from estimax.model.objective import Inputs, Objective
+from estimax.model.objective import Inputs, Objective, loaded
 from estimax.results.fit import Report
 from estimax.solve.status import Reason
 
@@ -22,26 +20,25 @@ def fit_one(objective: Objective, arrays: Inputs, dense: bool, single: bool, spl
 
     Unless `split`, the rows stay on this thread, as they must when it is a worker itself.
     """
+    single &= dense
     if single and not spoiled({name: np.asarray(arrays[name])[None] for name in objective.shapes})[0]:
-        with jax.enable_x64(False):
-            found = _quickly(objective, arrays, dense, split)
+        found = _quickly(objective, arrays, dense, split, single)
         if found.reason == Reason.SOUND:
             return found, False
-    found = _quickly(objective, arrays, dense, split)
-    if found.reason == Reason.UNDECIDED and objective.space.size <= kernels.MOST_FOR_DIAGNOSIS:
-        found = finish(objective, arrays, found.x)._replace(**{} if dense else {"cov": found.cov})
+    found = _quickly(objective, arrays, dense, split, False)
+    if found.reason == Reason.UNDECIDED and kernels.can_diagnose(objective):
+        finished = finish(objective, arrays, found.x)
+        found = finished if dense else finished._replace(cov=found.cov)
     return found, single
 
 
 def finish(objective: Objective, arrays: Inputs, x: Any) -> Report:
-    inputs = {name: floats(values) for name, values in arrays.items()}
-    return on_host(objective.kernel(kernels.fit_carefully)(inputs, x))
+    return on_host(objective.kernel(kernels.fit_carefully)(loaded(arrays), x))
 
 
-def _quickly(objective: Objective, arrays: Inputs, dense: bool, split: bool) -> Report:
+def _quickly(objective: Objective, arrays: Inputs, dense: bool, split: bool, single: bool) -> Report:
     if dense and split and blocks.suits(objective, arrays):
-        return on_host(blocks.fit(objective, arrays))
+        return on_host(blocks.fit(objective, arrays, single))
     kernel = kernels.fit_newton if dense else kernels.fit_lbfgs
     kernel = kernel if objective.space.size else kernels.fit_nothing
-    inputs = {name: floats(values) for name, values in arrays.items()}
-    return on_host(objective.kernel(kernel, "latency" if dense else "large")(inputs))
+    return on_host(objective.kernel(kernel, "latency" if dense else "large")(loaded(arrays, single)))

@@ -33,7 +33,7 @@ def _fit(objective: Objective, inputs: Inputs, dense: bool) -> Report:
         if not objective.space.size:
             return kernels.fit_nothing(objective, inputs)
         found = (kernels.fit_newton if dense else kernels.fit_lbfgs)(objective, inputs)
-        if not jax.config.jax_enable_x64 or objective.space.size > kernels.MOST_FOR_DIAGNOSIS:
+        if not kernels.can_diagnose(objective):
             return found
 
         def finish() -> Report:

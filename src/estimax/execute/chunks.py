@@ -14,9 +14,9 @@ def is_on_device(values: Any) -> bool:
     return isinstance(values, jax.core.Tracer) or (isinstance(values, jax.Array) and not on_cpu())
 
 
-def floats(values: Any) -> Any:
+def floats(values: Any, single: bool = False) -> Any:
     """An array of the working precision, copied only if it must be."""
-    dtype = np.float64 if jax.config.jax_enable_x64 else np.float32
+    dtype = np.float64 if jax.config.jax_enable_x64 and not single else np.float32
     return values.astype(dtype) if is_on_device(values) else np.asarray(values, dtype)
 
 
@@ -40,10 +40,8 @@ def pick(values: Any, rows: np.ndarray) -> Any:
 
 
 def padded(values: Any, size: int) -> Any:
-    """Floats with the last row repeated up to `size`, since zeros might not be valid data."""
-    if len(values) < size:
-        values = values[np.minimum(np.arange(size), len(values) - 1)]
-    return floats(values)
+    """`values` with the last row repeated up to `size`, since zeros might not be valid data."""
+    return values[np.minimum(np.arange(size), len(values) - 1)] if len(values) < size else values
 
 
 @dataclass(frozen=True)

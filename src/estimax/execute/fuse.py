@@ -40,10 +40,11 @@ def fused(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
     def witnessed(*args: Any) -> tuple[Any, Any]:
         return function(*args), sum(map(_first_number, jax.tree.leaves(args)))
 
+    if not all(leaf.size for leaf in jax.tree.leaves(args)):
+        return function(*args), None
     jitted = jax.jit(witnessed)
     result, witness = jitted(*args)
-    filled = all(leaf.size for leaf in jax.tree.leaves((args, result)))
-    if filled and _is_plain(jitted.trace(*args).jaxpr.jaxpr):
+    if _is_plain(jitted.trace(*args).jaxpr.jaxpr):
         # Marking a result marks the call that made it.
         witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
     return result, witness

@@ -32,12 +32,12 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 def in_parallel(function: Callable[[Any], T], jobs: Iterable[Any]) -> Iterator[T]:
     """`map`, on threads that take the devices in turn. Compiled calls release the GIL."""
-    devices, double = jax.local_devices(), jax.config.jax_enable_x64
+    devices = jax.local_devices()
 
     def run(numbered: tuple[int, Any]) -> T:
         number, job = numbered
         device = devices[number % len(devices)] if len(devices) > 1 else None
-        with jax.enable_x64(double), jax.default_device(device):  # both are per thread
+        with jax.default_device(device):
             return function(job)
 
     pool = _pool(os.getpid())

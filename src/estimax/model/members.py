@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from estimax.execute.chunks import floats, padded
+from estimax.execute.chunks import padded
 from estimax.execute.compile import Purpose
 from estimax.execute.devices import is_traced, on_cpu
 from estimax.execute.workers import in_parallel, progress_bar
-from estimax.model.objective import Inputs, Objective
+from estimax.model.objective import Inputs, Objective, loaded
 from estimax.model.task import Part, Task
 
 
@@ -38,15 +38,13 @@ def map_members(
 
     if is_traced():
         objective, own, shared, _ = task.parts[0]
-        return mapped(objective, jax.tree.map(floats, own), each, jax.tree.map(floats, shared), common)
+        return mapped(objective, loaded(own), each, loaded(shared), common)
 
     def run(part: Part, size: int, start: int) -> tuple[np.ndarray, Any]:
         objective, members = part.objective, part.members[start : start + size]
         kernel = objective.cached((function, "members"), lambda: objective.compile(mapped, purpose))
-        own = {name: padded(values, size) for name, values in part.chunk(start, start + size).items()}
-        index = members[np.minimum(np.arange(size), len(members) - 1)]
-        shared = {name: floats(values) for name, values in part.shared.items()}
-        found = kernel(own, jax.tree.map(lambda a: a[index], each), shared, common)
+        own, index = loaded(part.chunk(start, start + size), size=size), padded(members, size)
+        found = kernel(own, jax.tree.map(lambda a: a[index], each), loaded(part.shared), common)
         return members, jax.tree.map(lambda a: np.asarray(a)[: len(members)], found)
 
     def blank(like: np.ndarray) -> np.ndarray:

@@ -177,7 +177,6 @@ class Model:
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
         """Whatever is traced or compiled for a model lives here, and so goes when it goes."""
-        key = key, jax.config.jax_enable_x64
         if key not in self._memo:
             self._memo[key] = build()
         return self._memo[key]

@@ -12,6 +12,7 @@ from jax import Array
 from jax.experimental import checkify
 
 from estimax.errors import DataError
+from estimax.execute.chunks import floats, padded
 from estimax.execute.compile import Purpose, compiled
 from estimax.execute.devices import is_traced
 from estimax.model.columns import describe
@@ -41,6 +42,14 @@ class Form(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     fixed: bytes
     weights: Literal["frequency", "sampling"] | None
+
+
+def loaded(arrays: Inputs, single: bool = False, size: int | None = None) -> Inputs:
+    """Inputs in memory as floats, padded to `size` rows. Fixed values keep all their digits."""
+    return {
+        name: floats(padded(values, size) if size else values, single and name != GIVEN)
+        for name, values in arrays.items()
+    }
 
 
 def objective_for(model: Model, form: Form) -> "Objective":
@@ -117,11 +126,20 @@ class Objective:
     def data(self, inputs: Inputs) -> Inputs:
         return {name: inputs[name] for name in self.shapes}
 
+    def precision(self, inputs: Inputs) -> Any:
+        """The data's type sets that of the climb."""
+        return inputs[next(iter(self.shapes))].dtype
+
     def view(self, inputs: Inputs) -> Any:
         return present(self.form.layout, inputs)
 
     def start(self, inputs: Inputs) -> Array:
         return self.space.unconstrain(inputs[GIVEN], self.view(inputs))
+
+    def landmarks(self, inputs: Inputs) -> Array:
+        """Values from across the first few columns, where a location parameter might belong."""
+        flat = [jnp.ravel(inputs[name]) for name in list(self.shapes)[:4]]
+        return jnp.concatenate([values[:: -(-len(values) // 32)] for values in flat])
 
     def n_obs(self, inputs: Inputs) -> Array:
         if self.form.weights is None:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from estimax.errors import DataError, ModelError, check_choice, unknown
-from estimax.execute.chunks import Ragged, cut, floats
+from estimax.execute.chunks import Ragged, cut
 from estimax.execute.devices import is_traced
 from estimax.model import columns
 from estimax.model.independence import require_independent, require_terms
 from estimax.model.layout import Layout
 from estimax.model.model import Model
-from estimax.model.objective import GIVEN, WEIGHTS, Form, Inputs, Objective, objective_for
+from estimax.model.objective import GIVEN, WEIGHTS, Form, Inputs, Objective, loaded, objective_for
 from estimax.model.space import assign
 
 
@@ -85,7 +85,7 @@ class Task:
         return self.parts[0].shared
 
     def inputs(self) -> Inputs:
-        return {name: floats(values) for name, values in self.arrays.items()}
+        return loaded(self.arrays)
 
     def changed(self, given: Any = None, **form: Any) -> "Task":
         """The same data with other starting or fixed values, or another target."""

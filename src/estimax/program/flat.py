@@ -1,11 +1,12 @@
 """A JAX function as one flat list of steps, which can be inspected, rewritten and run in part."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 
 Rules = Mapping[str, Callable[..., Any]]
 """Replacements for primitives, by name. A rule may decline by returning `NotImplemented`."""
@@ -30,13 +31,16 @@ class Program:
     """`function`, traced at `args`, with nested calls inlined and repeated steps merged.
 
     Unless `differentiable`, functions with custom derivatives are inlined too, which is right
-    only for a program whose derivatives have all been taken.
+    only for a program whose derivatives have all been taken. If `single`, it is traced in double
+    precision, as its author wrote it, but runs in single precision.
     """
 
-    def __init__(self, function: Callable[..., Any], *args: Any, differentiable: bool = False):
+    def __init__(self, function: Callable[..., Any], *args: Any, differentiable: bool = False, single: bool = False):
+        if single:
+            args = jax.tree.map(_widened, args)
         # A fresh lambda keeps JAX's trace cache from holding on to `function`.
         closed, shape = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
-        self._differentiable = differentiable
+        self._differentiable, self._single = differentiable, single
         self._seen: dict[Any, Any] = {}
         self._tree = jax.tree.structure(shape)
         self._count = 0
@@ -58,6 +62,8 @@ class Program:
 
     def run(self, wanted: Sequence[int], known: Mapping[int, Any], rules: Rules) -> list[Any]:
         values = {**self.constants, **known}
+        if self._single:
+            values = {i: _narrowed(value) for i, value in values.items()}
         for step in self.slice(wanted, known):
             results = self._apply(step.eqn, [values[i] for i in step.inputs], rules)
             values.update(zip(step.outputs, results, strict=True))
@@ -132,12 +138,35 @@ class Program:
             result = rules[primitive.name](*operands)
             if result is not NotImplemented:
                 return [result]
+        if self._single and any(True for _ in jaxprs_in_params(params)):  # loops stay as they are
+            typed = zip(operands, eqn.invars, strict=True)
+            operands = [jax.numpy.asarray(value, var.aval.dtype) for value, var in typed]
+        elif self._single:
+            params = {name: _narrowed_type(value) for name, value in params.items()}
         if primitive.name == "scan" and rules:
             body = params["jaxpr"]
-            run = rewrite(jax.extend.core.jaxpr_as_fun(body), rules, self._differentiable)
-            params = {**params, "jaxpr": jax.make_jaxpr(run)(*body.in_avals)}
+            inner = Program(jaxpr_as_fun(body), *body.in_avals, differentiable=self._differentiable)
+            params = {**params, "jaxpr": jax.make_jaxpr(partial(inner, rules=rules))(*body.in_avals)}
         result = primitive.bind(*operands, **primitive.get_bind_params(params))
-        return result if primitive.multiple_results else [result]
+        results = result if primitive.multiple_results else [result]
+        return list(map(_narrowed, results)) if self._single else results
+
+
+def _widened(array: Any) -> Any:
+    return jax.ShapeDtypeStruct(array.shape, float if array.dtype == np.float32 else array.dtype)
+
+
+def _narrowed(value: Any) -> Any:
+    if jax.typeof(value).dtype != np.float64:
+        return value
+    if isinstance(value, jax.Array):
+        return value.astype(np.float32)
+    with np.errstate(over="ignore", under="ignore"):
+        return np.asarray(value, np.float32)
+
+
+def _narrowed_type(param: Any) -> Any:
+    return np.dtype(np.float32) if isinstance(param, np.dtype) and param == np.float64 else param
 
 
 def _names(eqn: Any) -> set[str]:
@@ -148,12 +177,20 @@ def _names(eqn: Any) -> set[str]:
     return names
 
 
+def is_single(tree: Any) -> bool:
+    return all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(tree))
+
+
 def rewrite(
     function: Callable[..., Any], rules: Rules, differentiable: bool = False
 ) -> Callable[..., Any]:
-    """`function` with the primitives named in `rules` replaced."""
+    """`function` with the primitives named in `rules` replaced.
+
+    Unless `differentiable`, it runs in the precision of its first argument.
+    """
 
     def rewritten(*args: Any) -> Any:
-        return Program(function, *args, differentiable=differentiable)(*args, rules=rules)
+        single = not differentiable and is_single(args[0])
+        return Program(function, *args, differentiable=differentiable, single=single)(*args, rules=rules)
 
     return rewritten

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from estimax.program.flat import Program, Rules
+from estimax.program.flat import Program, Rules, is_single
 
 # Redoing these inside a fused loop costs less than reading their result from memory.
 _CHEAP = {
@@ -22,7 +22,7 @@ class Hoisted:
     """
 
     def __init__(self, function: Callable[..., Any], x: Any, own: Any, shared: Any, rules: Rules):
-        self._program = program = Program(function, x, own, shared)
+        self._program = program = Program(function, x, own, shared, single=is_single(x))
         self._rules = rules
         self._x, self._own, self._shared = program.arguments
         varying, personal = program.downstream(self._x), program.downstream(self._own)

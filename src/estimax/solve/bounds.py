@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from estimax.solve.terrain import Terrain
+from estimax.solve.terrain import Terrain, coarseness
 
 _HAIRS = np.array([0, 1e-6, 2e-6, 3e-6])  # too short to change anything but the rounding
-_BACK = np.array([1.0, 2, 3, 4, 6, 8, 11, 15, 20, 26, 33, 41, 50, 60, 100, 200])
+_BACK = np.array([1.0, 2, 3, 4, 5, 6, 8, 11, 15, 20, 26, 33, 41, 50, 60, 100, 200])
 
 
 class Reached(NamedTuple):
@@ -28,7 +28,8 @@ def ends_reached(terrain: Terrain, origin: Array, x: Array) -> Reached:
     far = terrain.ends.logarithmic & ((jnp.abs(x - origin) > 3) | (jnp.abs(x) > 8))
     value, slope, _ = terrain.lines(x, jnp.diag(side), -np.concatenate([_HAIRS, _BACK]), far)
     hairs = len(_HAIRS)
-    noise = jnp.minimum(jnp.ptp(slope[:, :hairs], axis=1), 1e-4)
+    scatter = jnp.ptp(value[:, :hairs], axis=1) - 4 * coarseness(value[:, 0])
+    noise = jnp.minimum(jnp.maximum(jnp.ptp(slope[:, :hairs], axis=1), scatter), 1e-4)
     tolerance = 1e-7 + 30 * noise
     here, value, slope = value[:, 0], value[:, hairs:], slope[:, hairs:]
     steep = slope > 1e-2
@@ -37,7 +38,7 @@ def ends_reached(terrain: Terrain, origin: Array, x: Array) -> Reached:
     held = far & (jnp.abs(slope[:, 0]) < tolerance) & jnp.any(steep, axis=1) & ~inward
 
     # Near a bound the function is linear in the distance to it, so value + slope is its limit.
-    clean = jnp.argmax(slope > 300 * noise[:, None], axis=1)
+    clean = jnp.argmax(slope > 0.2 * noise[:, None] ** (2 / 3), axis=1)
     limit = (value + slope)[np.arange(len(x)), clean]
     correction = jnp.where(held & (noise > 1e-9), limit - here, 0)
     return Reached(jnp.where(held, side, 0), jnp.sum(correction))

@@ -16,14 +16,13 @@ from estimax.solve.status import Reason, Solution
 from estimax.solve.terrain import Terrain, coarseness, scatter, when
 from estimax.solve.verdict import Findings, has_collapsed, is_stationary, judge
 
-_ROUNDS = 24
+_ROUNDS, _STEPS = 24, 2500
 
 
 class _Round(NamedTuple):
     solution: Solution
     basis: Array  # to climb along; zero columns hold a coordinate or an axis still
     budget: Array  # Newton steps left
-    confirmations: Array  # independent searches that ended at this value
     number: Array
     again: Array
 
@@ -34,14 +33,16 @@ def settle(terrain: Terrain, origin: Array, x: Array) -> Solution:
     impossible = jnp.asarray(Reason.IMPOSSIBLE, np.int32)
     nothing = Solution(x, zeros[0] - np.inf, jnp.diag(zeros), impossible, zeros > 0, zeros)
     budget = none + int(np.clip(2e9 / (terrain.size * len(x)), newton.QUICK_STEPS, 20_000))
-    first = _Round(nothing, jnp.eye(len(x)), budget, none, none, none == 0)
+    first = _Round(nothing, jnp.eye(len(x)), budget, none, none == 0)
     return lax.while_loop(lambda r: r.again, lambda r: _round(terrain, origin, r), first).solution
 
 
 def _round(terrain: Terrain, origin: Array, last: _Round) -> _Round:
     state = newton.start(last.solution.x, cautious=True)._replace(origin=origin)
+    # The first round only looks. Later ones look up now and then, in case the axes have aged.
+    limit = jnp.where(last.number == 0, 0, jnp.minimum(last.budget, _STEPS))
     state = newton.climb(
-        lambda x: terrain.expand(x, last.basis), state, terrain.ends, last.budget, last.basis
+        lambda x: terrain.expand(x, last.basis), state, terrain.ends, limit, last.basis
     )
     x, budget = state.x, last.budget - state.steps
     side, correction = ends_reached(terrain, origin, x)
@@ -49,33 +50,33 @@ def _round(terrain: Terrain, origin: Array, last: _Round) -> _Round:
     frame = measure(terrain, x, free)
     sound, asymptote = probe(terrain, x, frame)
     stationary, collapsed = is_stationary(frame), has_collapsed(terrain, x, frame)
+    collapsed &= (last.number > 0) | (jnp.max(jnp.abs(x - origin)) > 15)  # else a wild start
     asymptote &= stationary
     doubtful = free & ~(sound & stationary)
 
     # Newton's method gets another turn if it now has better axes, or fewer, to climb along.
-    rough = frame.decrement > 1e-13 + 4 * jnp.sum(frame.rounding)
+    rough = frame.decrement > 1e-13 + jnp.minimum(4 * jnp.sum(frame.rounding), 1e-2)
     changed = (last.number == 0) | jnp.any(side != last.solution.side)
     gained = frame.value > last.solution.value + 1e-9 + frame.noise
-    retry = rough & ~asymptote & (budget > 0) & (changed | (frame.skewed & gained))
+    retry = rough & ~asymptote & (budget > 0) & (changed | ((frame.skewed | (state.steps > limit)) & gained))
 
     look = jnp.any(doubtful) & ~collapsed & ~retry
     seen = when(look, lambda: survey.survey(terrain, x, frame, doubtful), survey.blank(x, frame))
     start_failed = ~jnp.isfinite(frame.value)
-    blind = look & jnp.any(free & (frame.stiffness < 1e-20)) & stationary
+    blind = look & stationary & free & (frame.stiffness < 1e-20)
     best = seen.x, jnp.where(start_failed, -np.inf, seen.value)
-    best = when(start_failed | blind, lambda: _best_scattered(terrain, origin, *best), best)
+    best = when(start_failed | jnp.any(blind), lambda: _leap(terrain, origin, blind, *best), best)
     base = jnp.where(start_failed, -np.inf, frame.value + coarseness(frame.value))
     higher = best[1] > base + jnp.where(stationary, 1e-6, 1e-8)
 
-    confirmations, searched = last.confirmations, jnp.zeros((), bool)
+    searched = verified = jnp.zeros((), bool)
     if terrain.kinked:
         searched = look & ~stationary & ~start_failed
         polished = when(searched, lambda: _polish(terrain, frame, seen, last.number), best)
         confirmed = jnp.abs(polished[1] - frame.value) < 1e-7 + coarseness(frame.value)
         best = newton.choose(polished[1] > best[1], polished, best)
         higher |= searched & (best[1] > base + 1e-8)
-        confirmations = jnp.where(higher, 0, confirmations + (searched & confirmed))
-    verified = confirmations >= jnp.where(jnp.any(seen.wall), 3, 1)
+        verified = searched & confirmed & ~higher
 
     findings = Findings(frame, side, sound, asymptote, seen, verified)
     solution = judge(terrain, origin, x, findings)
@@ -89,11 +90,14 @@ def _round(terrain: Terrain, origin: Array, last: _Round) -> _Round:
     flat = (frame.sign == 0) & (frame.stiffness > 0)
     whitened = jnp.where(flat, 0, frame.axes)
     basis = jnp.where(frame.skewed & ~higher, whitened, jnp.diag((free | higher) * 1.0))
-    return _Round(solution, basis, jnp.maximum(budget, 0), confirmations, last.number + 1, again)
+    return _Round(solution, basis, jnp.maximum(budget, 0), last.number + 1, again)
 
 
-def _best_scattered(terrain: Terrain, origin: Array, x: Array, value: Array) -> tuple[Array, Array]:
-    points = scatter(origin, terrain.ends)
+def _leap(terrain: Terrain, origin: Array, blind: Array, x: Array, value: Array) -> tuple[Array, Array]:
+    """The best of points far and wide, and of those that put a `blind` location on the data."""
+    moved = np.random.default_rng(0).random((len(terrain.landmarks), len(x))) < 0.7
+    landed = jnp.where(moved & blind & ~terrain.ends.logarithmic, terrain.landmarks[:, None], origin)
+    points = jnp.vstack([scatter(origin, terrain.ends), landed])
     values = terrain.values(points)
     best = jnp.argmax(values)
     return newton.choose(values[best] > value, (points[best], values[best]), (x, value))
@@ -113,7 +117,6 @@ def _polish(
 
     if size > nonsmooth.MOST_AT_A_CLIFF:
         return at_kink()
-    turn = jnp.asarray(np.linalg.qr(rng.normal(size=(_ROUNDS + 1, size, size)))[0])[number]
     cliff = jnp.any(seen.wall)
     found = when(~cliff, at_kink, (seen.x, seen.value))
-    return when(cliff, lambda: nonsmooth.simplex(terrain, seen.x, 100 * axes @ turn), found)
+    return when(cliff, lambda: nonsmooth.swarm(terrain, seen.x, axes, number), found)

@@ -139,13 +139,15 @@ def climb(
     )
 
 
-def conclude(x: Array, here: Quadratic, outcome: Array) -> Solution:
+def conclude(x: Array, here: Quadratic, outcome: Array, ends: Ends) -> Solution:
     """Clear a plainly sound fit at no further cost, and leave any other `UNDECIDED`."""
     cov = invert(here.curvature)
     inflation = jnp.diag(cov) * jnp.diag(here.curvature)
     most = 1e7 if x.dtype == np.float64 else 1e3  # leaves enough digits in the covariance
     resolved = jnp.sum(resolution(x, jnp.diag(here.curvature))) < 1e-4
-    sound = (outcome == CONVERGED) & jnp.all(inflation < most) & resolved
+    # A logarithm this uncertain may be a ripple of rounding on the way to a bound.
+    vague = ends.logarithmic & (jnp.diag(cov) > 1e3)
+    sound = (outcome == CONVERGED) & jnp.all((inflation < most) & ~vague) & resolved
     reason = jnp.where(sound, Reason.SOUND, Reason.UNDECIDED).astype(np.int32)
     x = jnp.where(sound, x + _times(cov, here.gradient), x)
     return Solution(x, here.value, cov, reason, jnp.zeros(x.shape, bool), jnp.zeros_like(x))

@@ -1,4 +1,4 @@
-"""Maximisers for where Newton's method stalls: BFGS for kinks, and a simplex for cliffs."""
+"""Maximisers for where Newton's method stalls: BFGS for kinks, and a swarm for cliffs."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array, lax
 
 from estimax.solve.newton import choose
-from estimax.solve.terrain import Terrain, finite_or_worst
+from estimax.solve.terrain import Terrain, coarseness, finite_or_worst
 
-MOST_AT_A_CLIFF = 10  # beyond this many parameters a simplex cannot be trusted to finish
+MOST_AT_A_CLIFF = 10  # beyond this many parameters a swarm takes too long
 
 
 class _Search(NamedTuple):
@@ -57,38 +57,34 @@ def bfgs(terrain: Terrain, x: Array, axes: Array) -> tuple[Array, Array]:
     return last.x, last.value
 
 
-def _descending(values: Array) -> Array:
-    """`argsort`, by counting, which for a few values fuses where a library sort does not."""
-    index = np.arange(len(values))
-    ahead = (values > values[:, None]) | ((values == values[:, None]) & (index < index[:, None]))
-    return jnp.argmax(jnp.sum(ahead, axis=1) == index[:, None], axis=1)
-
-
-def simplex(terrain: Terrain, x: Array, axes: Array) -> tuple[Array, Array]:
-    """Nelder and Mead's search, which needs no slope and so can slide along a cliff."""
+def swarm(terrain: Terrain, x: Array, axes: Array, seed: Array) -> tuple[Array, Array]:
+    """Walkers that roam above a slowly rising level. They need no slope, and as they move by
+    each other's differences, the swarm takes the shape of whatever corner holds the maximum."""
     size = len(x)
-    # Reflection, expansion, and contraction outside and inside.
-    factors = np.array([1, 1 + 2 / max(size, 2), 0.5, -0.5])[:, None]
+    count, settling = 16 + 6 * size, 60 * size
+    rng = np.random.default_rng(0)
+    strides = jnp.asarray(10 ** rng.uniform(-1, 0.2, (251, count, 1)) / np.sqrt(size))
+    jitters = jnp.asarray(rng.normal(size=(31, count, size)) * 10 ** rng.uniform(-4, 2, (31, count, 1)))
+    partners = jnp.asarray(rng.integers(count, size=(241, 2, count)))
 
-    def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        points, values, count = carry
-        order = _descending(values)
-        points, values = points[order], values[order]
-        centre = jnp.mean(points[:-1], axis=0)
-        tried = jnp.vstack([centre + factors * (centre - points[-1]), (points + points[0]) / 2])
+    def advance(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        points, values, level, turn = carry
+        draw = turn + 53 * seed
+        first, second = points[partners[draw % len(partners)]]
+        jitter = jnp.where(turn < settling / 2, jitters[draw % len(jitters)] @ axes.T, 0)
+        tried = points + strides[draw % len(strides)] * (first - second) + jitter
         found = terrain.values(tried)
-        outward = jnp.where((found[0] > values[0]) & (found[1] > found[0]), 1, 0)
-        pick = jnp.where(found[0] > values[-2], outward, jnp.where(found[0] > values[-1], 2, 3))
-        replaced = points.at[-1].set(tried[pick]), values.at[-1].set(found[pick])
-        points, values = choose(found[pick] > values[-1], replaced, (tried[4:], found[4:]))
-        return points, values, count + 1
+        moves = found > jnp.minimum(level, values)
+        points, values = jnp.where(moves[:, None], tried, points), jnp.where(moves, found, values)
+        lagging = jnp.mean(values) - jnp.std(values)
+        return points, values, jnp.where(turn < settling, level, jnp.maximum(level, lagging)), turn + 1
 
-    def unfinished(carry: tuple[Array, Array, Array]) -> Array:
-        _, values, count = carry
-        return ~(jnp.ptp(values) < 1e-13) & (count < 400 * size)
+    def unfinished(carry: tuple[Array, Array, Array, Array]) -> Array:
+        _, values, _, turn = carry
+        spread = jnp.ptp(values) > 1e-10 + coarseness(jnp.max(values))
+        return (turn < settling) | (spread & (turn < 3000 * size))
 
-    points = jnp.vstack([x, x + axes.T])
-    points, values, _ = lax.while_loop(
-        unfinished, advance, (points, terrain.values(points), jnp.zeros((), int))
-    )
+    value = terrain.values(x[None])
+    first = jnp.tile(x, (count, 1)), jnp.tile(value, count), value[0] - 1, jnp.zeros((), int)
+    points, values, _, _ = lax.while_loop(unfinished, advance, first)
     return points[jnp.argmax(values)], jnp.max(values)

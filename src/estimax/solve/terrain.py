@@ -20,6 +20,7 @@ class Terrain:
     ends: Ends
     kinked: bool  # whether it holds any operation that could make a kink or a cliff
     size: int  # roughly how many numbers one evaluation touches
+    landmarks: Array  # some of the data's values
 
     def expand(self, x: Array, basis: Array) -> Quadratic:
         """The expansion along the columns of `basis`, which keeps the digits that transforming
