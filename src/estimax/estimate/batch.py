@@ -50,7 +50,7 @@ def sizes(objective: Objective) -> tuple[int, int]:
 
 
 def _in_lanes(objective: Objective, own: Inputs, shared: Inputs, count: Array) -> Report:
-    size, ends = objective.space.size, objective.space.ends
+    ends = objective.space.ends
 
     def evaluate(x: Array, own: Inputs, shared: Inputs) -> Quadratic:
         return kernels.expansion(lambda x: objective(x, own | shared), objective, x)
@@ -61,19 +61,18 @@ def _in_lanes(objective: Objective, own: Inputs, shared: Inputs, count: Array) -
     common = hoisted.store_shared(shared)
     stored = jax.vmap(lambda own: hoisted.store_own(own, shared))(own)
 
-    def advance(state: newton.State, stored: Any) -> tuple[newton.State, Array, Array]:
+    def advance(state: newton.State, stored: Any) -> tuple[newton.State, Array]:
         state = newton.step(state, hoisted(state.trial, stored, common), ends, newton.QUICK_STEPS)
-        row = jnp.concatenate([jnp.ravel(a).astype(x.dtype) for a in (state.x, *state.here, state.outcome)])
-        return state, state.outcome != newton.CLIMBING, row
+        return state, state.outcome != newton.CLIMBING
 
-    def conclude(row: Array, own: Inputs) -> Report:
-        x, value, gradient, curvature, outcome = jnp.split(row, np.cumsum([size, 1, size, size**2]))
-        here = Quadratic(value[0], gradient, curvature.reshape(size, size))
-        return kernels.report(objective, own | shared, newton.conclude(x, here, outcome[0], ends))
+    def result(state: newton.State) -> tuple[Array, Quadratic, Array]:
+        return state.x, state.here, state.outcome
 
-    width = size**2 + 2 * size + 2
-    rows = run_in_lanes(newton.start, advance, x, stored, count, sizes(objective)[0], width)
-    return jax.vmap(conclude)(rows, own)
+    def conclude(found: tuple[Array, Quadratic, Array], own: Inputs) -> Report:
+        return kernels.report(objective, own | shared, newton.conclude(*found, ends))
+
+    found = run_in_lanes(newton.start, advance, result, x, stored, count, sizes(objective)[0])
+    return jax.vmap(conclude)(found, own)
 
 
 def _carefully(objective: Objective, own: Inputs, shared: Inputs, x: Array) -> Report:
@@ -109,7 +108,7 @@ def fit_chunk(plan: Plan, own: Inputs) -> tuple[Report, int]:
     hard = np.flatnonzero((report.reason == Reason.UNDECIDED) & kernels.can_diagnose(objective))
     if on_cpu():
         for i in hard:
-            place(report, i, finish(objective, some(i) | plan.shared, report.x[i]))
+            place(report, i, finish(objective, some(i) | plan.shared, report.x[i], len(hard)))
     else:
         for group in np.split(hard, range(_CAREFUL_LANES, len(hard), _CAREFUL_LANES)) if len(hard) else ():
             chunk, x = loaded(some(group), size=_CAREFUL_LANES), padded(report.x[group], _CAREFUL_LANES)

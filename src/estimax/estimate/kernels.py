@@ -10,7 +10,7 @@ from jax import Array
 
 from estimax.errors import ModelError
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
-from estimax.program.derivatives import Quadratic, expand, expand_scalars
+from estimax.program.derivatives import Quadratic, expand, expand_forward, expand_scalars
 from estimax.program.flat import rewrite
 from estimax.program.rules import QUICK_TO_COMPILE
 from estimax.results.fit import Report
@@ -41,8 +41,11 @@ def can_diagnose(objective: Objective) -> bool:
 
 def expansion(function: Callable[[Any], Array], objective: Objective, x: Array) -> Quadratic:
     """The derivatives in whichever mode runs faster for these parameters."""
-    scalars = objective.space.scalar and len(x) <= 6
-    return expand_scalars(function, x) if scalars else expand(function, x)
+    if len(x) <= 6 and objective.looped:
+        return expand_forward(function, x)
+    if len(x) <= 6 and objective.space.scalar:
+        return expand_scalars(function, x)
+    return expand(function, x)
 
 
 def usable_start(objective: Objective, inputs: Inputs) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 
 from estimax.estimate import blocks, kernels
 from estimax.estimate.precision import spoiled
+from estimax.execute.compile import Purpose
 from estimax.model.objective import Inputs, Objective, loaded
 from estimax.results.fit import Report
 from estimax.solve.status import Reason
@@ -32,8 +33,11 @@ def fit_one(objective: Objective, arrays: Inputs, dense: bool, single: bool, spl
     return found, single
 
 
-def finish(objective: Objective, arrays: Inputs, x: Any) -> Report:
-    return on_host(objective.kernel(kernels.fit_carefully)(loaded(arrays), x))
+def finish(objective: Objective, arrays: Inputs, x: Any, calls: int = 1) -> Report:
+    """The careful solver is long, so it is only optimised if it has much to do."""
+    work = calls * (objective.size + 100) * objective.space.size
+    purpose: Purpose = "once" if work < 30_000 else "latency"
+    return on_host(objective.kernel(kernels.fit_carefully, purpose)(loaded(arrays), x))
 
 
 def _quickly(objective: Objective, arrays: Inputs, dense: bool, split: bool, single: bool) -> Report:

@@ -31,7 +31,7 @@ def compiled(function: Callable[..., Any], purpose: Purpose) -> Callable[..., An
 
     def exact(*args: Any) -> Any:
         with jax.default_matmul_precision("highest"):  # else GPUs round float32 products further
-            if on_cpu() and purpose in ("once", "latency"):
+            if on_cpu() and purpose != "large":
                 return fused(function, *args)
             return function(*args), None
 

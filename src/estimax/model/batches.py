@@ -208,7 +208,15 @@ def _listed(model: Model, datasets: Sequence[Any], request: Request) -> Task:
         raise ModelError("A list of data sets has no shared columns. Use batch=True.")
     if not datasets:
         raise DataError("The data are empty: the batch has no members.")
-    raws = [columns.split(model.prepare(data)) for data in datasets]
+    datasets = list(map(model.prepare, datasets))
+    if request.weights is None and not is_traced() and all(map(_is_plain_vector, datasets)):
+        # Much the commonest case, and worth reading in one go.
+        long, lengths = {columns.ARRAY: np.concatenate(datasets)}, np.array(list(map(len, datasets)))
+        layout = model.layout({columns.ARRAY: datasets[lengths.argmax()]}, lambda _: False)
+        builder = _builder(model, layout, request, len(lengths))
+        parts = builder.ragged(long, lengths, np.arange(len(lengths)), {}, {}) if lengths.any() else []
+        return builder.task(parts, len(lengths), {})
+    raws = list(map(columns.split, datasets))
     layout = _first_layout(model, raws)
     weights = request.weights
     if weights is None or isinstance(weights, str):
@@ -244,6 +252,10 @@ def _listed(model: Model, datasets: Sequence[Any], request: Request) -> Task:
         lengths = np.array([len(each[row_names[0]]) for each in chosen])
         parts += builder.ragged(long, lengths, members, own, {}) if lengths.any() else []
     return builder.task(parts, len(found), labels)
+
+
+def _is_plain_vector(data: Any) -> bool:
+    return type(data) is np.ndarray and data.ndim == 1 and data.dtype.kind in "biuf"
 
 
 def _first_layout(model: Model, raws: Sequence[Mapping[str, Any]]) -> Any:

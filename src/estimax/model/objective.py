@@ -69,6 +69,7 @@ class Objective:
         with explained("The log-density"), blaming_shapes(self.shapes):
             program = Program(self._raw_terms, p, data)
         primitives = program.primitives()
+        self.looped = "scan" in primitives
         self._indexes = not primitives.isdisjoint(_INDEXING)
         self.term_shape = program.shapes[program.outputs[0]]
         self.size = max(int(np.prod(shape)) for shape in program.shapes.values())
@@ -186,7 +187,7 @@ class Objective:
         """`function(self, ...)`, compiled once; or traced once, inside a caller's `jit`."""
         if is_traced():  # where compiler options are not allowed
             return self.cached((function, "traced"), lambda: jax.jit(partial(function, self)))
-        return self.cached(function, lambda: self.compile(function, purpose))
+        return self.cached((function, purpose), lambda: self.compile(function, purpose))
 
     def compile(self, function: Callable[..., Any], purpose: Purpose) -> Any:
         return compiled(partial(function, self), purpose)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
@@ -42,6 +43,21 @@ def expand_scalars(function: Callable[[list[Array]], Array], x: Array) -> Quadra
     curvature = jnp.stack([lower[max(i, j)][min(i, j)] for i in size for j in size])
     gradient = jnp.stack([along(i, function)(xs) for i in size])
     return Quadratic(function(xs), gradient, curvature.reshape(len(x), len(x)))
+
+
+def expand_forward(function: Callable[[Array], Array], x: Array) -> Quadratic:
+    """Forward mode for all pairs at once: a loop then runs once, and stores nothing."""
+    rows, columns = np.tril_indices(len(x))
+    unit = np.eye(len(x), dtype=x.dtype)
+
+    def pair(u: Array, v: Array) -> tuple[Array, Array, Array]:
+        (value, slope), (_, second) = jax.jvp(lambda x: jax.jvp(function, (x,), (u,)), (x,), (v,))
+        return value, slope, second
+
+    value, slope, second = jax.vmap(pair, out_axes=(None, 0, 0))(unit[rows], unit[columns])
+    place = np.zeros(unit.shape, int)
+    place[rows, columns] = place[columns, rows] = np.arange(len(rows))
+    return Quadratic(value, slope[np.diag(place)], -second[place])
 
 
 def along_line(function: Callable[[Array], Array], x: Array, direction: Array) -> Quadratic:

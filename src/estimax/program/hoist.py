@@ -11,7 +11,7 @@ from estimax.program.flat import Program, Rules, is_single
 _CHEAP = {
     *("add", "sub", "mul", "neg", "max", "min", "abs", "select_n", "integer_pow", "square"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "is_finite"),
-    *("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "iota", "copy"),
+    *("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "iota", "copy", "slice"),
 }
 
 

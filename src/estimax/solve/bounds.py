@@ -26,7 +26,7 @@ def ends_reached(terrain: Terrain, origin: Array, x: Array) -> Reached:
         return Reached(jnp.zeros_like(x), jnp.zeros(()))
     side = jnp.where(x == origin, jnp.sign(x), jnp.sign(x - origin))
     far = terrain.ends.logarithmic & ((jnp.abs(x - origin) > 3) | (jnp.abs(x) > 8))
-    value, slope, _ = terrain.lines(x, jnp.diag(side), -np.concatenate([_HAIRS, _BACK]), far)
+    value, slope = terrain.lines(x, jnp.diag(side), -np.concatenate([_HAIRS, _BACK]), far)
     hairs = len(_HAIRS)
     scatter = jnp.ptp(value[:, :hairs], axis=1) - 4 * coarseness(value[:, 0])
     noise = jnp.minimum(jnp.maximum(jnp.ptp(slope[:, :hairs], axis=1), scatter), 1e-4)

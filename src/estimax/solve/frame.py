@@ -97,7 +97,7 @@ def probe(terrain: Terrain, x: Array, frame: Frame) -> tuple[Array, Array]:
     newton = frame.axes @ jnp.where(curved, frame.slopes, 0)
     steps = np.concatenate([_PROBES, -_PROBES])
     directions = jnp.vstack([frame.axes.T, 8 * newton])
-    value, slope, _ = terrain.lines(x, directions, steps, jnp.append(curved, True))
+    value, slope = terrain.lines(x, directions, steps, jnp.append(curved, True))
 
     turn = -slope[:-1] / steps
     drop, expected = frame.value - value[:-1], steps**2 / 2

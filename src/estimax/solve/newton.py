@@ -102,7 +102,11 @@ def step(
     # In a sound problem the curvature settles as the steps shrink. On the way to a bound or to
     # infinity it changes by a fixed factor a step, however small the gradient becomes.
     settled = jnp.all(jnp.abs(pivots - state.pivots) <= 0.05 * pivots)
-    close = (decrement < 4 * eps + jnp.minimum(floor, 1e-4)) & (damping < 0.1 * least_pivot)
+    # Stop when the step that is left would change neither the estimate nor its covariance.
+    drift = jnp.max((here.curvature - state.here.curvature) ** 2 / diagonal / diagonal[:, None])
+    steady = (decrement < 1e-11) & (drift * decrement < 1e-17 * least_pivot**2 * state.predicted)
+    close = steady | (decrement < 4 * eps + jnp.minimum(floor, 1e-4))
+    close &= damping < 0.1 * least_pivot
     converged = accepted & faithful & settled & close
     negligible = (decrement < max(1e-10, 4 * eps) + floor) & (predicted < 1.01 * state.predicted)
     extreme = (damping < 1e-9) | (damping > 1e6)

@@ -35,19 +35,19 @@ class Terrain:
         """The value at each point, with minus infinity for any that is not finite."""
         return finite_or_worst(self._map(self.function, points))
 
-    def lines(self, x: Array, directions: Array, steps: Array, wanted: Array) -> Quadratic:
-        """Expansions at `x + step * direction`, of shape (directions, steps), where `wanted`."""
+    def lines(self, x: Array, directions: Array, steps: Any, wanted: Array, order: int = 1) -> Any:
+        """The value and `order` derivatives along each `wanted` direction, at each of the steps."""
 
-        def line(direction: Array) -> Quadratic:
-            at = repaired(lambda t: along_line(self.function, x + t * direction, direction))
+        def line(direction: Array) -> Any:
+            at = repaired(lambda t: along_line(self.function, x + t * direction, direction)[: order + 1])
             return self._map(at, steps)
 
-        def fill(k: Array, table: Quadratic) -> Quadratic:
+        def fill(k: Array, table: Any) -> Any:
             row = jnp.argmax(jnp.cumsum(wanted) > k)
             return jax.tree.map(lambda a, b: a.at[row].set(b), table, line(directions[row]))
 
         blank = jnp.zeros((len(directions), len(steps)))
-        return lax.fori_loop(0, jnp.sum(wanted), fill, Quadratic(blank, blank, blank))
+        return lax.fori_loop(0, jnp.sum(wanted), fill, (blank,) * (order + 1))
 
     def _map(self, function: Callable[[Array], Any], inputs: Array) -> Any:
         at_once = len(inputs) * self.size <= 2**21
