@@ -37,7 +37,10 @@ def vmapped(solve, data, size):
     compiled = jax.jit(jax.vmap(solve))
     given = rectangular(data)
     count = len(jax.tree.leaves(given)[0])
-    chunks = [jax.tree.map(lambda a, i=i: jax.numpy.asarray(a[i : i + size]), given) for i in range(0, count, size)]
+    chunks = [
+        jax.tree.map(lambda a, i=i: jax.numpy.asarray(a[i : i + size]), given)
+        for i in range(0, count, size)
+    ]
     return lambda: jax.tree.map(lambda *parts: np.concatenate(parts), *map(compiled, chunks))
 
 
@@ -57,19 +60,37 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore", ex.FitWarning)
 
-    heading("Fits a second", "Workload", "estimax", "Optimistix", "optax", "Loop", "× JAX peer", "× loop", "Agree")
+    heading(
+        "Fits a second",
+        "Workload",
+        "estimax",
+        "Optimistix",
+        "optax",
+        "Loop",
+        "× JAX peer",
+        "× loop",
+        "Agree",
+    )
     over_jax, over_loop = [], []
     for workload in WORKLOADS:
         count, sample = workload.count * options.scale, 2048 * options.scale
         data = workload.simulate(np.random.default_rng(0), count)
         flat, some = Unconstrained(workload.model), member(data, slice(sample))
         racers = [partial(ex.mle, workload.model, data, batch=True, dtype=options.dtype)]
-        racers += [vmapped(solve, some, options.peer_chunk) for solve in (flat.optimistix, flat.optax)]
+        racers += [
+            vmapped(solve, some, options.peer_chunk) for solve in (flat.optimistix, flat.optax)
+        ]
         if not options.no_loop:
             fit = looped(workload)
-            racers.append(lambda fit=fit, data=data: [np.array([fit(member(data, i))[0] for i in range(LOOPED)])])
+            racers.append(
+                lambda fit=fit, data=data: [
+                    np.array([fit(member(data, i))[0] for i in range(LOOPED)])
+                ]
+            )
         times, (fits, *answers) = race(*racers)
-        ours, *theirs = (n / t for n, t in zip([count, sample, sample, LOOPED], times, strict=False))
+        ours, *theirs = (
+            n / t for n, t in zip([count, sample, sample, LOOPED], times, strict=False)
+        )
         loop = theirs[2] if theirs[2:] else np.nan
         over_jax.append(ours / max(theirs[:2]))
         over_loop.append(ours / loop)

@@ -98,7 +98,9 @@ def _check_loss(design, y, level):
     n, size = design.shape
     costs = np.r_[np.zeros(size), np.full(n, level), np.full(n, 1 - level)]
     bounds = [(None, None)] * size + [(0, None)] * (2 * n)
-    return optimize.linprog(costs, A_eq=np.c_[design, np.eye(n), -np.eye(n)], b_eq=y, bounds=bounds).fun
+    return optimize.linprog(
+        costs, A_eq=np.c_[design, np.eye(n), -np.eye(n)], b_eq=y, bounds=bounds
+    ).fun
 
 
 def _lasso_best(design, y, penalty):
@@ -128,7 +130,9 @@ def sound(rng):
     yield _normal("NaN beside the optimum", 1e-3 * z, unconstrained)
     squared = ex.Model(lambda p, y: stats.norm.logpdf(y, p.r**2), {"r": ex.Real()})
     root = np.sqrt(np.mean(4 + z))
-    yield Problem("zero gradient at the start", squared, 4 + z, best=st.norm.logpdf(4 + z, root**2).sum())
+    yield Problem(
+        "zero gradient at the start", squared, 4 + z, best=st.norm.logpdf(4 + z, root**2).sum()
+    )
 
     y = 1 + 2 * x - w + z
     columns = np.c_[np.ones(N), np.round(x * 1000), w, x * w]
@@ -165,7 +169,9 @@ def sound(rng):
     counts = rng.poisson(1e9, N) * 1.0
     poisson = ex.Model(lambda p, y: stats.poisson.logpmf(y, p.rate), {"rate": ex.Positive()})
     mean = counts.mean()
-    yield Problem("counts of a billion", poisson, counts, estimate=[mean], errors=[np.sqrt(mean / N)])
+    yield Problem(
+        "counts of a billion", poisson, counts, estimate=[mean], errors=[np.sqrt(mean / N)]
+    )
 
 
 def unsound(rng):
@@ -184,7 +190,9 @@ def unsound(rng):
     yield Problem("Student t on light tails", STUDENT, rng.random(N), endless)
 
     yield Problem("dummy trap", LINEAR, {"X": np.c_[ones, x > 0, x <= 0, w], "y": z}, flat)
-    yield Problem("column is a sum", LINEAR, {"X": np.c_[ones, x, w, 0.1 * x + 3 * w], "y": z}, flat)
+    yield Problem(
+        "column is a sum", LINEAR, {"X": np.c_[ones, x, w, 0.1 * x + 3 * w], "y": z}, flat
+    )
     yield Problem("column of zeros", LINEAR, {"X": np.c_[ones, x, w, 0 * x], "y": z}, flat)
     product = ex.Model(
         lambda p, d: stats.norm.logpdf(d.y, p.a * p.b * d.x + p.c),
@@ -198,14 +206,18 @@ def unsound(rng):
     yield Problem("only a sum of variances", variances, 3 * z, flat)
 
     bound = Status.AT_BOUNDARY
-    coin = ex.Model(lambda p, y: y * jnp.log(p.q) + (1 - y) * jnp.log1p(-p.q), {"q": ex.Interval(0, 1)})
+    coin = ex.Model(
+        lambda p, y: y * jnp.log(p.q) + (1 - y) * jnp.log1p(-p.q), {"q": ex.Interval(0, 1)}
+    )
     yield Problem("all heads", coin, ones, bound, estimate=[1], best=0)
     extra = ex.Model(
         lambda p, y: stats.norm.logpdf(y, p.mu, jnp.sqrt(1 + p.tau**2)),
         {"mu": ex.Real(), "tau": ex.Positive()},
     )
     errors = [N**-0.5, np.nan]
-    yield Problem("no extra variance", extra, z / 2, bound, estimate=[z.mean() / 2, 0], errors=errors)
+    yield Problem(
+        "no extra variance", extra, z / 2, bound, estimate=[z.mean() / 2, 0], errors=errors
+    )
     die = ex.Model(lambda p, y: jnp.log(p.q[y]), {"q": ex.Simplex(4)})
     share = np.array([0.2, 0, 0.3, 0.5])
     errors = np.where(share > 0, np.sqrt(share * (1 - share) / 10), np.nan)
@@ -222,14 +234,20 @@ def unsound(rng):
     best = -N * (1 + np.log(4 * _check_loss(design, data["y"], 0.5) / N))
     yield Problem("Laplace regression", errors, data, kink, best=best)
     quantile = _regression(lambda p, d: -(u := d.y - d.X @ p.b) * (0.9 - (u < 0)), 4)
-    yield Problem("quantile regression", quantile, data, kink, best=-_check_loss(design, data["y"], 0.9))
+    yield Problem(
+        "quantile regression", quantile, data, kink, best=-_check_loss(design, data["y"], 0.9)
+    )
     design = rng.normal(size=(N, 30))
     y = design[:, :3] @ [2, -1, 0.5] + z
-    lasso = _regression(lambda p, d: -0.5 * (d.y - d.X @ p.b) ** 2 - 10 / N * jnp.abs(p.b).sum(), 30)
+    lasso = _regression(
+        lambda p, d: -0.5 * (d.y - d.X @ p.b) ** 2 - 10 / N * jnp.abs(p.b).sum(), 30
+    )
     yield Problem("lasso", lasso, {"X": design, "y": y}, kink, best=_lasso_best(design, y, 10))
     y = 5 + rng.exponential(2, N)
     shifted = ex.Model(lambda p, y: stats.expon.logpdf(y, p.mu, p.s), LOCATION_SCALE)
-    yield Problem("shifted exponential", shifted, y, kink, best=-N * (1 + np.log(y.mean() - y.min())))
+    yield Problem(
+        "shifted exponential", shifted, y, kink, best=-N * (1 + np.log(y.mean() - y.min()))
+    )
     uniform = ex.Model(lambda p, y: stats.uniform.logpdf(y, p.mu, p.s), LOCATION_SCALE)
     yield Problem("uniform, both ends", uniform, y, kink, best=-N * np.log(np.ptp(y)))
 

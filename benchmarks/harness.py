@@ -30,7 +30,9 @@ def geometric_mean(values):
 def heading(title, *columns):
     version = importlib.metadata.version("jax")
     device = jax.devices()[0].device_kind
-    print(f"\n### {title}\n\nPython {platform.python_version()}, jax {version}, {device}, {worker_count()} workers.\n")
+    print(
+        f"\n### {title}\n\nPython {platform.python_version()}, jax {version}, {device}, {worker_count()} workers.\n"
+    )
     row(*columns)
     row(*["---"] * len(columns))
 

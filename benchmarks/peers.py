@@ -15,8 +15,12 @@ class Unconstrained:
         kinds = dict(model.params)
         self.model = model
         self.start = model.entries.join({name: kind.init for name, kind in kinds.items()})
-        self.positive = model.entries.join({n: np.full(k.shape, k.low == 0) for n, k in kinds.items()})
-        self.x0 = np.where(self.positive, np.log(np.where(self.positive, self.start, 1)), self.start)
+        self.positive = model.entries.join(
+            {n: np.full(k.shape, k.low == 0) for n, k in kinds.items()}
+        )
+        self.x0 = np.where(
+            self.positive, np.log(np.where(self.positive, self.start, 1)), self.start
+        )
 
     def declared(self, x):
         return jnp.where(self.positive, jnp.exp(x), x)
@@ -46,7 +50,9 @@ class Unconstrained:
         def step(carry):
             x, state = carry
             value, gradient = evaluate(x, state=state)
-            move, state = solver.update(gradient, state, x, value=value, grad=gradient, value_fn=loss)
+            move, state = solver.update(
+                gradient, state, x, value=value, grad=gradient, value_fn=loss
+            )
             return x + move, state
 
         def unfinished(carry):

@@ -34,7 +34,13 @@ def spot(p, counts):
 
 
 def spot_data(rng, count):
-    ranges = {"height": (50, 150), "x": (2.5, 3.5), "y": (2.5, 3.5), "width": (1, 1.4), "background": (5, 15)}
+    ranges = {
+        "height": (50, 150),
+        "x": (2.5, 3.5),
+        "y": (2.5, 3.5),
+        "width": (1, 1.4),
+        "background": (5, 15),
+    }
     truth = {name: rng.uniform(*ends, (count, 1)) for name, ends in ranges.items()}
     return rng.poisson(spot_mean(truth, np.exp)) * 1.0
 
@@ -60,7 +66,9 @@ def gamma_cost(v, y):
 
 
 def student_cost(v, y):
-    constant = math.lgamma(v[0] / 2) - math.lgamma((v[0] + 1) / 2) + math.log(v[2] * math.sqrt(v[0]))
+    constant = (
+        math.lgamma(v[0] / 2) - math.lgamma((v[0] + 1) / 2) + math.log(v[2] * math.sqrt(v[0]))
+    )
     total = len(y) * constant
     for value in y:
         total += (v[0] + 1) / 2 * math.log1p(((value - v[1]) / v[2]) ** 2 / v[0])
@@ -74,7 +82,10 @@ def logistic(p, d):
 
 def logistic_data(rng, count, n=500, size=8):
     design = rng.normal(size=(count, n, size))
-    return {"X": design, "y": 1.0 * (rng.random((count, n)) < expit(design @ np.linspace(-1, 1, size)))}
+    return {
+        "X": design,
+        "y": 1.0 * (rng.random((count, n)) < expit(design @ np.linspace(-1, 1, size))),
+    }
 
 
 def local_level(p, y):
@@ -148,18 +159,27 @@ STUDENT = Workload(
     student_cost,
 )
 LOGISTIC = Workload(
-    "Logistic, 500 × 8", ex.Model(logistic, {"beta": ex.Real(init=np.zeros(8))}), logistic_data, None, 4096
+    "Logistic, 500 × 8",
+    ex.Model(logistic, {"beta": ex.Real(init=np.zeros(8))}),
+    logistic_data,
+    None,
+    4096,
 )
 KALMAN = Workload(
     "Kalman filter (`lax.scan`), n = 200",
     ex.Model(local_level, positives("walk", "noise")),
-    lambda rng, count: np.cumsum(rng.normal(0, 0.7, (count, 200)), 1) + rng.normal(0, 2, (count, 200)),
+    lambda rng, count: (
+        np.cumsum(rng.normal(0, 0.7, (count, 200)), 1) + rng.normal(0, 2, (count, 200))
+    ),
     local_level_cost,
 )
 RAGGED = Workload(
     "Weibull, ragged, n = 20 to 500",
     ex.Model(weibull, positives("k", "scale")),
-    lambda rng, count: [3 * rng.weibull(1.5, n) for n in np.geomspace(20, 500, count).astype(int)[rng.permutation(count)]],
+    lambda rng, count: [
+        3 * rng.weibull(1.5, n)
+        for n in np.geomspace(20, 500, count).astype(int)[rng.permutation(count)]
+    ],
     weibull_cost,
 )
 WORKLOADS = [SPOT, GAMMA, STUDENT, LOGISTIC, KALMAN, RAGGED]

@@ -8,8 +8,11 @@ if "JAX_ENABLE_X64" not in os.environ:
     # The `jax.enable_x64` context does not compose with a caller's `jit` or `grad`.
     jax.config.update("jax_enable_x64", True)
 
+from estimax import families
 from estimax.errors import DataError, FitWarning, ModelError
 from estimax.estimate.verbs import map_estimate, mle
+from estimax.families import *  # noqa: F403
+from estimax.information import *  # noqa: F403
 from estimax.model.model import Model
 from estimax.model.parameters import (
     Correlation,
@@ -22,3 +25,5 @@ from estimax.model.parameters import (
 )
 from estimax.results.fit import Fit
 from estimax.solve.status import Status
+from estimax.studies import *  # noqa: F403
+from estimax.uncertainty import *  # noqa: F403

@@ -37,7 +37,9 @@ def unknown(noun: str, name: Any, valid: Iterable[Any]) -> UnknownNameError:
 
 def check_choice(option: str, value: Any, valid: Iterable[Any]) -> None:
     if value not in (valid := list(valid)):
-        raise ModelError(f"{option}={value!r} is not known. Choose from: {listed(map(repr, valid))}.")
+        raise ModelError(
+            f"{option}={value!r} is not known. Choose from: {listed(map(repr, valid))}."
+        )
 
 
 def check_count(option: str, value: Any, least: int = 1) -> int:

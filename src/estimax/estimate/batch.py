@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -46,7 +45,9 @@ def sizes(objective: Objective) -> tuple[int, int]:
         work *= max(objective.space.size // 4, 1)
     budget, most, turns = (2**13, 64, 32) if on_cpu() else (2**24, 2**16, 4)
     lanes = int(np.clip(2 ** np.floor(np.log2(budget / work)), 1, most))
-    return lanes, int(np.clip(2**22 // work, 1, max(lanes * turns, 128))) if on_cpu() else lanes * turns
+    return lanes, int(
+        np.clip(2**22 // work, 1, max(lanes * turns, 128))
+    ) if on_cpu() else lanes * turns
 
 
 def _in_lanes(objective: Objective, own: Inputs, shared: Inputs, count: Array) -> Report:
@@ -83,7 +84,9 @@ def _quickly(plan: Plan, own: Inputs, single: bool = False) -> Report:
     count, size = _count(own), sizes(plan.objective)[1]
     kernel = plan.objective.kernel(_in_lanes, "throughput")
     chunk, shared = loaded(own, single, size), loaded(plan.shared, single)
-    return Report(*(np.array(np.asarray(a)[:count]) for a in kernel(chunk, shared, np.int32(count))))
+    return Report(
+        *(np.array(np.asarray(a)[:count]) for a in kernel(chunk, shared, np.int32(count)))
+    )
 
 
 def fit_chunk(plan: Plan, own: Inputs) -> tuple[Report, int]:
@@ -94,13 +97,18 @@ def fit_chunk(plan: Plan, own: Inputs) -> tuple[Report, int]:
         return {name: values[index] for name, values in own.items()}
 
     if not plan.dense or not objective.space.size or sizes(objective)[1] < 8:
-        found = [fit_one(objective, some(i) | plan.shared, plan.dense, plan.single, False) for i in range(count)]
+        found = [
+            fit_one(objective, some(i) | plan.shared, plan.dense, plan.single, False)
+            for i in range(count)
+        ]
         return stack([report for report, _ in found]), sum(again for _, again in found)
 
     refitted = np.zeros(0, int)
     report = _quickly(plan, own, plan.single)
     if plan.single:
-        blurred = spoiled({n: own[n] if n in own else np.asarray(plan.shared[n])[None] for n in objective.shapes})
+        blurred = spoiled(
+            {n: own[n] if n in own else np.asarray(plan.shared[n])[None] for n in objective.shapes}
+        )
         refitted = np.flatnonzero((report.reason != Reason.SOUND) | blurred)
         if len(refitted):
             place(report, refitted, _quickly(plan, some(refitted)))
@@ -108,10 +116,15 @@ def fit_chunk(plan: Plan, own: Inputs) -> tuple[Report, int]:
     hard = np.flatnonzero((report.reason == Reason.UNDECIDED) & kernels.can_diagnose(objective))
     if on_cpu():
         for i in hard:
-            place(report, i, finish(objective, some(i) | plan.shared, report.x[i], len(hard)))
+            place(report, i, finish(objective, some(i) | plan.shared, report.x[i], batched=True))
     else:
-        for group in np.split(hard, range(_CAREFUL_LANES, len(hard), _CAREFUL_LANES)) if len(hard) else ():
-            chunk, x = loaded(some(group), size=_CAREFUL_LANES), padded(report.x[group], _CAREFUL_LANES)
+        for group in (
+            np.split(hard, range(_CAREFUL_LANES, len(hard), _CAREFUL_LANES)) if len(hard) else ()
+        ):
+            chunk, x = (
+                loaded(some(group), size=_CAREFUL_LANES),
+                padded(report.x[group], _CAREFUL_LANES),
+            )
             found = objective.kernel(_carefully)(chunk, loaded(plan.shared), x)
             place(report, group, Report(*(a[: len(group)] for a in on_host(found))))
     return report, int(np.sum(report.reason[refitted] != Reason.BAD_VALUES))

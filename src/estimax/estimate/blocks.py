@@ -82,7 +82,9 @@ def _step(block: Objective, state: newton.State, found: Quadratic, given: Array)
 
 def _conclude(block: Objective, state: newton.State, inputs: Inputs, usable: Array) -> Report:
     x = jnp.where(usable, state.x, np.nan)
-    return kernels.report(block, inputs, newton.conclude(x, state.here, state.outcome, block.space.ends))
+    return kernels.report(
+        block, inputs, newton.conclude(x, state.here, state.outcome, block.space.ends)
+    )
 
 
 def fit(objective: Objective, arrays: Inputs, single: bool) -> Report:
@@ -92,9 +94,13 @@ def fit(objective: Objective, arrays: Inputs, single: bool) -> Report:
     rest = loaded({name: values for name, values in arrays.items() if name not in names})
     sum_chunk = block.kernel(_sum_chunk, "throughput")
 
-    def climb(state: Any, source: Inputs, length: int, advance: Callable[[], Any]) -> tuple[Any, bool]:
+    def climb(
+        state: Any, source: Inputs, length: int, advance: Callable[[], Any]
+    ) -> tuple[Any, bool]:
         def one(x: np.ndarray, start: int) -> Any:
-            chunk = loaded({name: cut(source[name], start, start + size) for name in names}, single, size)
+            chunk = loaded(
+                {name: cut(source[name], start, start + size) for name in names}, single, size
+            )
             return jax.device_get(sum_chunk(x, chunk, rest, np.int32(min(size, length - start))))
 
         while state.outcome == newton.CLIMBING:
@@ -130,5 +136,8 @@ def _total(pieces: Iterable[tuple[Quadratic, Any]]) -> tuple[list[Any], bool]:
     usable = True
     with np.errstate(invalid="ignore", over="ignore"):
         for piece, fine in pieces:
-            total, usable = [a + b for a, b in zip(total, piece, strict=True)], usable and bool(fine)
+            total, usable = (
+                [a + b for a, b in zip(total, piece, strict=True)],
+                usable and bool(fine),
+            )
     return total, usable

@@ -43,8 +43,14 @@ class Settings(NamedTuple):
     def check(self, task: Task) -> None:
         if not self.optax:
             check_choice("method", self.method, (None, "newton", "lbfgs"))
+            if task.model.stochastic:
+                raise ModelError(
+                    "A log-density with a key needs an optax method, such as optax.adam(0.01)."
+                )
             if self.batch_size is not None or self.steps is not None:
-                raise ModelError("batch_size= and steps= need an optax method, such as optax.adam(0.01).")
+                raise ModelError(
+                    "batch_size= and steps= need an optax method, such as optax.adam(0.01)."
+                )
         if self.dtype is not None:
             check_choice("dtype", np.dtype(self.dtype).name, ("float32", "float64"))
         for option in ("steps", "batch_size"):
@@ -92,7 +98,10 @@ def maximise(task: Task, settings: Settings) -> Fit:
         others = (_restarted(task, start) for start in starts[1:])
     else:
         report, refitted = _from_start(task, settings)
-        others = map(partial(_scattered, task, report, settings.seed), range(check_count("starts", starts) - 1))
+        others = map(
+            partial(_scattered, task, report, settings.seed),
+            range(check_count("starts", starts) - 1),
+        )
     reports = [report]
     for other in others:
         found = _from_start(other, settings)[0]
@@ -116,7 +125,9 @@ def raise_for_data(task: Task, report: Report) -> None:
     objective, reason = task.objective, report.reason
     if reason == Reason.BAD_VALUES:
         raise diagnose.bad_values(objective, task.arrays, task.kept)
-    if reason == Reason.IMPOSSIBLE or (reason == Reason.UNDECIDED and not np.isfinite(report.value)):
+    if reason == Reason.IMPOSSIBLE or (
+        reason == Reason.UNDECIDED and not np.isfinite(report.value)
+    ):
         raise diagnose.impossible(objective, task.arrays, task.kept)
     if reason == Reason.NAN_DERIVATIVE and objective.term_shape:
         rows = diagnose.undifferentiable_rows(objective, task.inputs(), report.x)
@@ -135,6 +146,8 @@ def _from_start(task: Task, settings: Settings) -> tuple[Report, int]:
     dense |= settings.method != "lbfgs" and size <= kernels.MOST_FOR_NEWTON
     if settings.optax and size:
         task = task.changed(_ascended(task, settings))
+    if task.model.stochastic:
+        return Report(*map_members(task, kernels.report_unconfirmed, purpose="large")), 0
     if is_traced():
         return map_members(task, traced.fit_dense if dense else traced.fit_sparse), 0
     if task.count is None:
@@ -176,6 +189,10 @@ def _covariance(fit: Fit) -> Any:
         return jax.numpy.where(fit.ok, cov, np.nan)
     if fit.ok:
         return np.asarray(objective.kernel(kernels.report_again, "large")(inputs, report.x).cov)
-    if kernels.can_diagnose(objective) and report.reason < Reason.BAD_VALUES:
+    if kernels.can_diagnose(objective) and report.reason not in (
+        Reason.STOCHASTIC,
+        Reason.BAD_VALUES,
+        Reason.IMPOSSIBLE,
+    ):
         return finish(objective, inputs, report.x).cov
     return np.full([len(report.estimate)] * 2, np.nan)

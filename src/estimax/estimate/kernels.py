@@ -103,6 +103,17 @@ def fit_nothing(objective: Objective, inputs: Inputs) -> Report:
     return report(objective, inputs, Solution(x, value, jnp.zeros((0, 0)), reason, x != x, x))
 
 
+def report_unconfirmed(objective: Objective, inputs: Inputs) -> Report:
+    """The start as it stands, for a random bound."""
+    x = usable_start(objective, inputs)
+    reason, zeros = jnp.asarray(Reason.STOCHASTIC), jnp.zeros_like(x)
+    return report(
+        objective,
+        inputs,
+        Solution(x, objective(x, inputs), jnp.zeros((0, 0)), reason, x != x, zeros),
+    )
+
+
 def report_again(objective: Objective, inputs: Inputs, x: Array) -> Report:
     """The report of a sound fit, now with the covariance that L-BFGS left out."""
     product = lbfgs.curvature_product(lambda x: objective(x, inputs), x)[1]
@@ -115,7 +126,9 @@ def report_again(objective: Objective, inputs: Inputs, x: Array) -> Report:
 
 def scores(objective: Objective, inputs: Inputs, x: Array) -> Array:
     """The gradient of each observation's unweighted term."""
-    return jax.jacfwd(lambda x: objective.terms(objective.space.constrain(x, inputs[GIVEN]), inputs))(x)
+    return jax.jacfwd(
+        lambda x: objective.terms(objective.space.constrain(x, inputs[GIVEN]), inputs)
+    )(x)
 
 
 def report(objective: Objective, inputs: Inputs, found: Solution, thorough: bool = False) -> Report:
@@ -123,7 +136,9 @@ def report(objective: Objective, inputs: Inputs, found: Solution, thorough: bool
 
     Unless `thorough`, no coordinate is at an end, which saves a good deal of compiling.
     """
-    found = found._replace(**{name: getattr(found, name).astype(float) for name in ("x", "value", "cov")})
+    found = found._replace(
+        **{name: getattr(found, name).astype(float) for name in ("x", "value", "cov")}
+    )
     space, given, x = objective.space, inputs[GIVEN], found.x
     reason = jnp.where(jnp.any(jnp.isnan(x)), Reason.BAD_VALUES, found.reason).astype(np.int32)
     status = status_of(reason)

@@ -12,7 +12,9 @@ from estimax.results.fit import Report, array_module
 from estimax.solve.status import Reason, Status, is_valid, status_of
 
 
-def another_start(objective: Objective, inputs: Inputs, first: Report, key: Array, number: Any) -> Array:
+def another_start(
+    objective: Objective, inputs: Inputs, first: Report, key: Array, number: Any
+) -> Array:
     """A start on the declared scale. No one scale suits every model, so they take turns."""
     space, given, origin = objective.space, inputs[GIVEN], objective.start(inputs)
     noise_key, data_key = jax.random.split(jax.random.fold_in(key, number))
@@ -30,7 +32,9 @@ def another_start(objective: Objective, inputs: Inputs, first: Report, key: Arra
     choices = [found + spread * noise, datum, found + size * noise, origin + 3 * spread * noise]
     plain = jnp.stack(choices)[number % len(choices)]
     # A scale that collapsed or ran to its bound is no guide.
-    centre = jnp.where((status_of(first.reason) == Status.OK) | (first.reason == Reason.KINK), found, origin)
+    centre = jnp.where(
+        (status_of(first.reason) == Status.OK) | (first.reason == Reason.KINK), found, origin
+    )
     logarithmic = centre + noise * jnp.where(number % 3 == 2, 2.0, 0.7)
     return space.declared(jnp.where(space.ends.logarithmic, logarithmic, plain), given)
 

@@ -16,13 +16,18 @@ def on_host(report: Report) -> Report:
     return Report(*map(np.asarray, report))
 
 
-def fit_one(objective: Objective, arrays: Inputs, dense: bool, single: bool, split: bool = True) -> tuple[Report, bool]:
+def fit_one(
+    objective: Objective, arrays: Inputs, dense: bool, single: bool, split: bool = True
+) -> tuple[Report, bool]:
     """The report, and whether single precision was asked for and was not enough.
 
     Unless `split`, the rows stay on this thread, as they must when it is a worker itself.
     """
     single &= dense
-    if single and not spoiled({name: np.asarray(arrays[name])[None] for name in objective.shapes})[0]:
+    if (
+        single
+        and not spoiled({name: np.asarray(arrays[name])[None] for name in objective.shapes})[0]
+    ):
         found = _quickly(objective, arrays, dense, split, single)
         if found.reason == Reason.SOUND:
             return found, False
@@ -33,16 +38,20 @@ def fit_one(objective: Objective, arrays: Inputs, dense: bool, single: bool, spl
     return found, single
 
 
-def finish(objective: Objective, arrays: Inputs, x: Any, calls: int = 1) -> Report:
+def finish(objective: Objective, arrays: Inputs, x: Any, batched: bool = False) -> Report:
     """The careful solver is long, so it is only optimised if it has much to do."""
-    work = calls * (objective.size + 100) * objective.space.size
-    purpose: Purpose = "once" if work < 30_000 else "latency"
+    light = not batched and (objective.size + 100) * objective.space.size < 10_000
+    purpose: Purpose = "once" if light else "latency"
     return on_host(objective.kernel(kernels.fit_carefully, purpose)(loaded(arrays), x))
 
 
-def _quickly(objective: Objective, arrays: Inputs, dense: bool, split: bool, single: bool) -> Report:
+def _quickly(
+    objective: Objective, arrays: Inputs, dense: bool, split: bool, single: bool
+) -> Report:
     if dense and split and blocks.suits(objective, arrays):
         return on_host(blocks.fit(objective, arrays, single))
     kernel = kernels.fit_newton if dense else kernels.fit_lbfgs
     kernel = kernel if objective.space.size else kernels.fit_nothing
-    return on_host(objective.kernel(kernel, "latency" if dense else "large")(loaded(arrays, single)))
+    return on_host(
+        objective.kernel(kernel, "latency" if dense else "large")(loaded(arrays, single))
+    )

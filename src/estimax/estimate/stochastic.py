@@ -11,8 +11,8 @@ from estimax.execute.chunks import floats, pick
 from estimax.execute.devices import is_traced
 from estimax.execute.workers import progress_bar
 from estimax.model.independence import require_independent, require_terms
-from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
-from estimax.model.seeds import Seed, as_generator
+from estimax.model.objective import GIVEN, KEY, WEIGHTS, Inputs, Objective
+from estimax.model.seeds import Seed, as_generator, as_key
 from estimax.solve.newton import off_round_numbers
 
 _STRIDE = 100  # steps in one compiled call
@@ -30,7 +30,12 @@ class Ascent(NamedTuple):
 
 
 def _ascend(
-    objective: Objective, arrays: Inputs, method: Any, steps: int, batch_size: int | None, seed: Seed
+    objective: Objective,
+    arrays: Inputs,
+    method: Any,
+    steps: int,
+    batch_size: int | None,
+    seed: Seed,
 ) -> Any:
     """The declared parameters after `steps` steps. The loss is the mean over observations."""
     import optax  # on use: small fits should not wait for it
@@ -44,9 +49,12 @@ def _ascend(
     rest = {name: floats(values) for name, values in arrays.items() if name not in names}
     optimiser, share = optax.with_extra_args_support(method), objective.n_rows / n
 
-    def stride(objective: Objective, carry: Any, batches: Inputs, rest: Inputs, left: Array) -> Any:
+    def stride(
+        objective: Objective, carry: Any, batches: Inputs, rest: Inputs, left: Array, key: Array
+    ) -> Any:
         def step(i: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
             inputs = rest | {name: values[i] for name, values in batches.items()}
+            inputs[KEY] = jax.random.fold_in(key, i)
 
             def loss(x: Array) -> Array:
                 p = objective.space.constrain(x, inputs[GIVEN])
@@ -55,7 +63,9 @@ def _ascend(
 
             x, state = carry
             value, gradient = jax.value_and_grad(loss)(x)
-            move, state = optimiser.update(gradient, state, x, value=value, grad=gradient, value_fn=loss)
+            move, state = optimiser.update(
+                gradient, state, x, value=value, grad=gradient, value_fn=loss
+            )
             fine = jnp.isfinite(value + jnp.sum(move))
             return jax.tree.map(lambda a, b: jnp.where(fine, a, b), (x + move, state), carry)
 
@@ -66,7 +76,7 @@ def _ascend(
         return x, optimiser.init(x)
 
     if is_traced():
-        x = stride(objective, begin(objective, rest), {}, rest, jnp.asarray(steps))[0]
+        x = stride(objective, begin(objective, rest), {}, rest, jnp.asarray(steps), as_key(seed))[0]
         return objective.space.declared(x, rest[GIVEN])
 
     # Only the latest optimiser's code is kept, since each call of optax.adam makes a new one.
@@ -85,7 +95,9 @@ def _ascend(
     with progress_bar(steps, " steps") as bar:
         for done in range(0, steps, _STRIDE):
             left = np.int32(min(_STRIDE, steps - done))
-            carry = jax.block_until_ready(strode(carry, draw(_STRIDE), rest, left))
+            carry = jax.block_until_ready(
+                strode(carry, draw(_STRIDE), rest, left, as_key(rng.integers(2**62)))
+            )
             bar.update(int(left))
     return np.asarray(objective.kernel(_declared, "once")(carry[0], rest[GIVEN]))
 

@@ -66,7 +66,9 @@ def mle(
         >>> print(f"{fit.params.theta:.3f} +- {fit.stderr.theta:.3f}", fit.ok)
         0.700 +- 0.145 True
     """
-    request = Request("likelihood", init, fixed, missing, frequency_weights, sampling_weights, batch, by)
+    request = Request(
+        "likelihood", init, fixed, missing, frequency_weights, sampling_weights, batch, by
+    )
     settings = Settings(starts, seed, method, steps, batch_size, dtype, executor)
     return estimate(make_task(model, data, request), settings)
 

@@ -156,7 +156,9 @@ def _stacked(model: Model, data: Any, request: Request) -> Task:
     }
     counts = {values.shape[0] for values in own.values()}
     if len(counts) != 1:
-        shapes = listed(f"{columns.describe(n)} has shape {c.values.shape}" for n, c in found.items())
+        shapes = listed(
+            f"{columns.describe(n)} has shape {c.values.shape}" for n, c in found.items()
+        )
         raise DataError(
             f"The batched columns need one leading axis in common, but {shapes}. If some are "
             'shared by all members, name the others, as in batch=("y",).'
@@ -170,7 +172,9 @@ def _stacked(model: Model, data: Any, request: Request) -> Task:
         long = {}
         for name in names:
             values = np.asarray(own.pop(name) if name in own else shared.pop(name)[None])
-            long[name] = np.broadcast_to(values, (count, *values.shape[1:])).reshape(-1, *values.shape[2:])
+            long[name] = np.broadcast_to(values, (count, *values.shape[1:])).reshape(
+                -1, *values.shape[2:]
+            )
         parts = builder.ragged(long, np.full(count, n), members, own, shared)
     return builder.task(parts, count, labels_of(found))
 
@@ -211,10 +215,15 @@ def _listed(model: Model, datasets: Sequence[Any], request: Request) -> Task:
     datasets = list(map(model.prepare, datasets))
     if request.weights is None and not is_traced() and all(map(_is_plain_vector, datasets)):
         # Much the commonest case, and worth reading in one go.
-        long, lengths = {columns.ARRAY: np.concatenate(datasets)}, np.array(list(map(len, datasets)))
+        long, lengths = (
+            {columns.ARRAY: np.concatenate(datasets)},
+            np.array(list(map(len, datasets))),
+        )
         layout = model.layout({columns.ARRAY: datasets[lengths.argmax()]}, lambda _: False)
         builder = _builder(model, layout, request, len(lengths))
-        parts = builder.ragged(long, lengths, np.arange(len(lengths)), {}, {}) if lengths.any() else []
+        parts = (
+            builder.ragged(long, lengths, np.arange(len(lengths)), {}, {}) if lengths.any() else []
+        )
         return builder.task(parts, len(lengths), {})
     raws = list(map(columns.split, datasets))
     layout = _first_layout(model, raws)

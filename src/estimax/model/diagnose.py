@@ -35,7 +35,9 @@ def bad_values(objective: Objective, inputs: Inputs, numbering: Any = None) -> D
             return DataError(f"Weights must be finite and not negative: see {named(name, fault)}.")
         if np.isnan(values).any():
             where = f"{describe(name)}, {named(name, np.isnan(values))}"
-            return DataError(f'There are missing values in {where}. Pass missing="drop" to omit them.')
+            return DataError(
+                f'There are missing values in {where}. Pass missing="drop" to omit them.'
+            )
         where = f"{describe(name)} has {values[fault].flat[0]:g} in {named(name, fault)}"
         if np.isinf(values[fault]).any():
             return DataError(f"There are infinite values: {where}. Correct or remove them.")

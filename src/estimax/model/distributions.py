@@ -32,7 +32,9 @@ def log_prob(distribution: Any, value: Any) -> Array:
             allowed = constraint(argument)
             if isinstance(inner, dist.Poisson):
                 allowed |= argument == 0
-            result = jnp.where(jnp.all(allowed) if distribution.event_dim else allowed, result, np.nan)
+            result = jnp.where(
+                jnp.all(allowed) if distribution.event_dim else allowed, result, np.nan
+            )
     return result
 
 

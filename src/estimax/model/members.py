@@ -55,10 +55,16 @@ def map_members(
     with progress_bar(task.count, " members") as bar:
         for part in task.parts:
             work = part.objective.size * (part.objective.space.size + 1)
-            size = int(np.clip((2**20 if on_cpu() else 2**26) // work, 1, most * (1 if on_cpu() else 64)))
-            for members, found in in_parallel(partial(run, part, size), range(0, len(part.members), size)):
+            size = int(
+                np.clip((2**20 if on_cpu() else 2**26) // work, 1, most * (1 if on_cpu() else 64))
+            )
+            for members, found in in_parallel(
+                partial(run, part, size), range(0, len(part.members), size)
+            ):
                 result = jax.tree.map(blank, found) if result is None else result
-                for whole, piece in zip(jax.tree.leaves(result), jax.tree.leaves(found), strict=True):
+                for whole, piece in zip(
+                    jax.tree.leaves(result), jax.tree.leaves(found), strict=True
+                ):
                     whole[members] = piece
                 bar.update(len(members))
     return result

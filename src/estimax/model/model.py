@@ -1,5 +1,6 @@
 """The model: a log-density, its parameters and their priors."""
 
+import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
@@ -27,7 +28,8 @@ class Model:
 
     Args:
         log_density: `log_density(p, data)`, written with JAX. It returns one term for each
-            observation along axis 0 (further axes are summed), or one total.
+            observation along axis 0 (further axes are summed), or one total. With a third
+            argument called `key`, it is a random bound that only an optax method can maximise.
         params: Maps each name to its kind, such as `ex.Real()` or `ex.Simplex(3)`.
         priors: Maps names to NumPyro distributions, or to functions of `p` that return one.
             Or one function `log_prior(p)`. A parameter with no prior is flat as declared.
@@ -53,6 +55,7 @@ class Model:
     simulate: Callable[..., Any] | None
     support: tuple[float, float] | None
     independent: bool | None
+    stochastic: bool
     entries: Entries
     prior: Prior
     _memo: dict[Hashable, Any]
@@ -91,6 +94,7 @@ class Model:
             simulate=simulate,
             support=support,
             independent=independent,
+            stochastic=list(inspect.signature(log_density).parameters)[2:3] == ["key"],
             entries=Entries(shapes, levels),
             prior=Prior(kinds, priors),
             _memo={},
@@ -122,9 +126,12 @@ class Model:
         """The users' data as `log_density` wants it. A subclass may build a design matrix here."""
         return data
 
-    def terms(self, p: Namespace, view: Any) -> Array:
+    def terms(self, p: Namespace, view: Any, key: Array | None = None) -> Array:
         """The log-density as the user returned it, or that of the observed values."""
-        found = self.log_density(p, view)
+        if self.stochastic:
+            found = self.log_density(p, view, jax.random.key(0) if key is None else key)
+        else:
+            found = self.log_density(p, view)
         if self.observed is not None:
             return log_prob(self._checked(found), self.response(view))
         if isinstance(found, dist.Distribution):

@@ -26,11 +26,21 @@ from estimax.program.incomplete import DIFFERENCED
 
 T = TypeVar("T")
 Inputs = dict[str, Any]
-"""Everything that is not compiled in: float columns by name, and the two entries below."""
-GIVEN, WEIGHTS = "<given>", "<weights>"
+"""Everything that is not compiled in: float columns by name, and the entries below."""
+GIVEN, WEIGHTS, KEY = "<given>", "<weights>", "<key>"
 
 _KINKS = {"abs", "sign", "max", "min", "clamp", "lt", "le", "gt", "ge", "floor", "ceil", "round"}
-_KINKS |= {"sort", "reduce_max", "reduce_min", "cummax", "cummin", "argmax", "argmin", "sqrt", "pow"}
+_KINKS |= {
+    "sort",
+    "reduce_max",
+    "reduce_min",
+    "cummax",
+    "cummin",
+    "argmax",
+    "argmin",
+    "sqrt",
+    "pow",
+}
 _INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
 
 
@@ -125,7 +135,7 @@ class Objective:
         return jnp.sum(terms, axis=range(1, terms.ndim)) if terms.ndim > 1 else terms
 
     def data(self, inputs: Inputs) -> Inputs:
-        return {name: inputs[name] for name in self.shapes}
+        return {name: inputs[name] for name in (*self.shapes, KEY) if name in inputs}
 
     def precision(self, inputs: Inputs) -> Any:
         """The data's type sets that of the climb."""
@@ -199,7 +209,7 @@ class Objective:
         return {name: jax.ShapeDtypeStruct(shape, float) for name, shape in shapes.items()}
 
     def _raw_terms(self, p: Namespace, data: Inputs) -> Array:
-        return self.model.terms(p, self.view(data))
+        return self.model.terms(p, self.view(data), data.get(KEY))
 
     def _smooth(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return rewrite(function, DIFFERENCED, differentiable=True) if self.differenced else function
@@ -218,7 +228,9 @@ class Objective:
                 found = {(program.shapes[i], i in own) for i in step.inputs}
                 guilty |= {((n, 1), True), ((1, n), False)} <= found
         if guilty:
-            cause = f"{describe(upright[0])} has shape ({n}, 1) and" if upright else "A column vector"
+            cause = (
+                f"{describe(upright[0])} has shape ({n}, 1) and" if upright else "A column vector"
+            )
             raise DataError(
                 f"The log-density makes {n * n} terms for {n} observations: {cause} broadcasts "
                 f"against shape ({n},). Flatten it with .ravel()."

@@ -81,7 +81,9 @@ class Prior:
         for name, part in self.parts.items():
             if name not in skip or not isinstance(part, dist.Distribution):
                 distribution = self.distribution(name, p)
-                total += jnp.sum(log_prob(distribution, p[name]) - self._log_mass(name, distribution))
+                total += jnp.sum(
+                    log_prob(distribution, p[name]) - self._log_mass(name, distribution)
+                )
         return total
 
     @cached_property
@@ -133,7 +135,9 @@ class Prior:
                 events = tuple(range(-distribution.event_dim, 0))
                 mass = jnp.sum(jnp.broadcast_to(mass, kind.shape), axis=events)
         if isinstance(kind, Ordered) and outline.exchangeable:  # one ordering in k!
-            mass -= math.lgamma(kind.event[0] + 1) / (1 if distribution.event_dim else kind.event[0])
+            mass -= math.lgamma(kind.event[0] + 1) / (
+                1 if distribution.event_dim else kind.event[0]
+            )
         return mass
 
     @cached_property

@@ -50,7 +50,9 @@ class Space:
             where = self.entries.slices[name]
             held, value = self.fixed[where].reshape(kind.shape), given[where].reshape(kind.shape)
             if u is not None:
-                value = jnp.where(held, value, kind.constrain(u)) if held.any() else kind.constrain(u)
+                value = (
+                    jnp.where(held, value, kind.constrain(u)) if held.any() else kind.constrain(u)
+                )
             values[name] = value
         return Namespace(values)
 

@@ -93,7 +93,9 @@ class Task:
         for objective, own, shared, members in self.parts:
             if given is not None:
                 own, shared = ({n: v for n, v in d.items() if n != GIVEN} for d in (own, shared))
-                (own if given.ndim > 1 else shared)[GIVEN] = given[members] if given.ndim > 1 else given
+                (own if given.ndim > 1 else shared)[GIVEN] = (
+                    given[members] if given.ndim > 1 else given
+                )
             parts.append(Part(objective.variant(**form), own, shared, members))
         return replace(self, parts=tuple(parts))
 
@@ -108,7 +110,9 @@ class Task:
                     elif values.values is not None:
                         arrays[name] = values.run(place)
                 request = self.request._replace(batch=False, by=None)
-                return alone(bind(objective.model, objective.form, arrays, request), arrays, self, request)
+                return alone(
+                    bind(objective.model, objective.form, arrays, request), arrays, self, request
+                )
         raise DataError(f"Member {index} of the batch has no data.")
 
 

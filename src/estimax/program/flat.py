@@ -35,7 +35,13 @@ class Program:
     precision, as its author wrote it, but runs in single precision.
     """
 
-    def __init__(self, function: Callable[..., Any], *args: Any, differentiable: bool = False, single: bool = False):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        differentiable: bool = False,
+        single: bool = False,
+    ):
         if single:
             args = jax.tree.map(_widened, args)
         # A fresh lambda keeps JAX's trace cache from holding on to `function`.
@@ -146,7 +152,10 @@ class Program:
         if primitive.name == "scan" and rules:
             body = params["jaxpr"]
             inner = Program(jaxpr_as_fun(body), *body.in_avals, differentiable=self._differentiable)
-            params = {**params, "jaxpr": jax.make_jaxpr(partial(inner, rules=rules))(*body.in_avals)}
+            params = {
+                **params,
+                "jaxpr": jax.make_jaxpr(partial(inner, rules=rules))(*body.in_avals),
+            }
         result = primitive.bind(*operands, **primitive.get_bind_params(params))
         results = result if primitive.multiple_results else [result]
         return list(map(_narrowed, results)) if self._single else results
@@ -191,6 +200,8 @@ def rewrite(
 
     def rewritten(*args: Any) -> Any:
         single = not differentiable and is_single(args[0])
-        return Program(function, *args, differentiable=differentiable, single=single)(*args, rules=rules)
+        return Program(function, *args, differentiable=differentiable, single=single)(
+            *args, rules=rules
+        )
 
     return rewritten

@@ -31,7 +31,9 @@ class Outline:
             rows = f"{task.dropped} row{'s' * (task.dropped > 1)}"
             notes += (f"Dropped {rows} with missing values.",)
         if objective.differenced:
-            notes += ("Shape derivatives of incomplete gamma or beta functions are finite differences.",)
+            notes += (
+                "Shape derivatives of incomplete gamma or beta functions are finite differences.",
+            )
         form = objective.form
         return cls(task.model.entries, form.target, form.fixed, objective.space.size, notes)
 
@@ -57,7 +59,9 @@ class Source:
     def member(self, index: int) -> "Source":
         fetch, request = self.fetch, self.request
         request = request and request._replace(batch=False, by=None)
-        return replace(self, request=request, groups={}, fetch=fetch and cache(lambda: fetch().member(index)))
+        return replace(
+            self, request=request, groups={}, fetch=fetch and cache(lambda: fetch().member(index))
+        )
 
     def members(self, chosen: Any) -> "Source":
         groups = {name: keys[chosen] for name, keys in self.groups.items()}

@@ -115,7 +115,10 @@ class Fit(Tabular):
     def bic(self) -> Any:
         """The Bayesian information criterion, counting free dimensions."""
         xp = array_module(self.report.n_obs)
-        return self.outline.dimensions * xp.log(xp.maximum(self.report.n_obs, 1)) - 2 * self.log_likelihood
+        return (
+            self.outline.dimensions * xp.log(xp.maximum(self.report.n_obs, 1))
+            - 2 * self.log_likelihood
+        )
 
     @property
     def status(self) -> Any:
@@ -191,7 +194,9 @@ class Fit(Tabular):
         )
 
     def table(self) -> Table:
-        what = "Maximum likelihood" if self.outline.target == "likelihood" else "Maximum a posteriori"
+        what = (
+            "Maximum likelihood" if self.outline.target == "likelihood" else "Maximum a posteriori"
+        )
         if self._traced:
             return Table(f"{what} fit, being traced", {"parameter": self.names})
         estimate = np.asarray(self.report.estimate)
@@ -210,14 +215,18 @@ class Fit(Tabular):
             "95% low": estimate - half,
             "95% high": estimate + half,
         }
-        scores = f"Log-likelihood {self.log_likelihood:.4f}, AIC {self.aic:.2f}, BIC {self.bic:.2f}."
+        scores = (
+            f"Log-likelihood {self.log_likelihood:.4f}, AIC {self.aic:.2f}, BIC {self.bic:.2f}."
+        )
         modes = ", ".join(f"{mode.report.value:.4f}" for mode in self.modes[:6])
         modes = f"The starts found {len(self.modes)} modes, at {modes}." * (len(self.modes) > 1)
         notes = [scores, f"{basis} Intervals are Wald's." if shown else basis, modes, self.message]
         title = f"{what} fit to {self.n_obs:,} observation{'s' * (self.n_obs != 1)}"
         return Table(title, columns, notes, digits_for(estimate, errors))
 
-    def _batch_table(self, what: str, estimate: np.ndarray, errors: np.ndarray, basis: str) -> Table:
+    def _batch_table(
+        self, what: str, estimate: np.ndarray, errors: np.ndarray, basis: str
+    ) -> Table:
         ok = np.asarray(self.ok)
         columns: dict[str, Any] = {"parameter": self.names}
         if ok.any():
@@ -244,7 +253,9 @@ class Fit(Tabular):
         return cls(Report(*leaves), outline, cov_kind, Source(model=model))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        report = Report(*map(np.asarray, self.report._replace(cov=vars(self).get("cov", self.report.cov))))
+        report = Report(
+            *map(np.asarray, self.report._replace(cov=vars(self).get("cov", self.report.cov)))
+        )
         return Fit, (report, self.outline, self.cov_kind, self.source, self.modes)
 
 

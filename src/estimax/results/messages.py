@@ -48,6 +48,10 @@ _TEXTS = {
         "The log-density is finite but its derivative in {names} is not. Keep the input of each "
         "sqrt, log or power valid, also in the unused branch of a jnp.where."
     ),
+    Reason.STOCHASTIC: (
+        "The log-density is random, so convergence cannot be confirmed and there are no standard "
+        "errors. Judge the result on held-out data, and raise steps= while that improves."
+    ),
     Reason.ASYMPTOTE: (
         "The log-density keeps rising towards a limit as {names} run to infinity, as with "
         "separation, so the values shown are not estimates. Add a prior and use ex.map_estimate, "
@@ -72,7 +76,9 @@ def explain(reason: int, flags: np.ndarray, labels: Sequence[str]) -> str:
     def named(bit: int) -> str:
         return listed(labels[i] for i in np.flatnonzero(flags & bit))
 
-    text = _TEXTS[Reason(reason)].format(names=named(SUSPECT) or "the parameters", bound=named(ON_BOUND))
+    text = _TEXTS[Reason(reason)].format(
+        names=named(SUSPECT) or "the parameters", bound=named(ON_BOUND)
+    )
     if reason == Reason.BOUND and named(SUSPECT):
         text += f" There the data do not determine {named(SUSPECT)}; try starts=20 as a check."
     elif reason != Reason.BOUND and named(ON_BOUND):

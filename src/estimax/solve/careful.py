@@ -58,7 +58,12 @@ def _round(terrain: Terrain, origin: Array, last: _Round) -> _Round:
     rough = frame.decrement > 1e-13 + jnp.minimum(4 * jnp.sum(frame.rounding), 1e-2)
     changed = (last.number == 0) | jnp.any(side != last.solution.side)
     gained = frame.value > last.solution.value + 1e-9 + frame.noise
-    retry = rough & ~asymptote & (budget > 0) & (changed | ((frame.skewed | (state.steps > limit)) & gained))
+    retry = (
+        rough
+        & ~asymptote
+        & (budget > 0)
+        & (changed | ((frame.skewed | (state.steps > limit)) & gained))
+    )
 
     look = jnp.any(doubtful) & ~collapsed & ~retry
     seen = when(look, lambda: survey.survey(terrain, x, frame, doubtful), survey.blank(x, frame))
@@ -93,10 +98,14 @@ def _round(terrain: Terrain, origin: Array, last: _Round) -> _Round:
     return _Round(solution, basis, jnp.maximum(budget, 0), last.number + 1, again)
 
 
-def _leap(terrain: Terrain, origin: Array, blind: Array, x: Array, value: Array) -> tuple[Array, Array]:
+def _leap(
+    terrain: Terrain, origin: Array, blind: Array, x: Array, value: Array
+) -> tuple[Array, Array]:
     """The best of points far and wide, and of those that put a `blind` location on the data."""
     moved = np.random.default_rng(0).random((len(terrain.landmarks), len(x))) < 0.7
-    landed = jnp.where(moved & blind & ~terrain.ends.logarithmic, terrain.landmarks[:, None], origin)
+    landed = jnp.where(
+        moved & blind & ~terrain.ends.logarithmic, terrain.landmarks[:, None], origin
+    )
     points = jnp.vstack([scatter(origin, terrain.ends), landed])
     values = terrain.values(points)
     best = jnp.argmax(values)

@@ -29,7 +29,9 @@ def equilibrate(product: Function, size: int) -> Array:
 
     def refine(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         scale, _, count = carry
-        rows = jnp.sqrt(jnp.mean(jax.vmap(lambda v: scale * product(scale * v))(signs) ** 2, axis=0))
+        rows = jnp.sqrt(
+            jnp.mean(jax.vmap(lambda v: scale * product(scale * v))(signs) ** 2, axis=0)
+        )
         logs = jnp.log(rows)
         known = jnp.isfinite(logs)
         typical = jnp.sum(jnp.where(known, logs, 0)) / jnp.maximum(jnp.sum(known), 1)
@@ -54,13 +56,18 @@ def ascend(function: Function, x: Array, scale: Array, tolerance: Array) -> Arra
     def advance(carry: tuple[Array, Any, Array, Array]) -> tuple[Array, Any, Array, Array]:
         z, state, _, count = carry
         value, gradient = evaluate(z, state=state)
-        move, state = optimiser.update(gradient, state, z, value=value, grad=gradient, value_fn=loss)
+        move, state = optimiser.update(
+            gradient, state, z, value=value, grad=gradient, value_fn=loss
+        )
         fine = jnp.isfinite(optax.tree.get(state, "value"))
         return jnp.where(fine, z + move, z), state, jnp.where(fine, -move @ gradient, 0), count + 1
 
     zero = jnp.zeros_like(x)
     first = zero, optimiser.init(zero), jnp.asarray(np.inf), jnp.zeros((), int)
-    return x + scale * lax.while_loop(lambda c: (c[2] > tolerance) & (c[3] < _STEPS), advance, first)[0]
+    return (
+        x
+        + scale * lax.while_loop(lambda c: (c[2] > tolerance) & (c[3] < _STEPS), advance, first)[0]
+    )
 
 
 def _solve(product: Function, target: Array) -> tuple[Array, Array]:
@@ -76,7 +83,13 @@ def _solve(product: Function, target: Array) -> tuple[Array, Array]:
         curved = curve > 1e-11 * (direction @ direction)
         left = residual - size / curve * pushed
         onward = left + (left @ left) / size * direction
-        return jnp.where(curved, solution + size / curve * direction, direction), left, onward, curved, count + 1
+        return (
+            jnp.where(curved, solution + size / curve * direction, direction),
+            left,
+            onward,
+            curved,
+            count + 1,
+        )
 
     def unfinished(carry: tuple[Array, ...]) -> Array:
         return carry[3] & (carry[1] @ carry[1] > 1e-3) & (carry[4] < 2 * _STEPS)

@@ -186,7 +186,7 @@ def _judge_trial(state: State, found: Quadratic, basis: Array | None) -> tuple[A
     slack = 1e-10 if state.x.dtype == np.float64 else 1e-3
     faithful = jnp.abs(actual - integrated) <= 0.5 * jnp.abs(integrated) + rounding + slack
     contracting = (jnp.abs(after) <= 0.5 * before) & (actual > -_SMALL_GAIN - rounding)
-    small = (predicted < _SMALL_GAIN + coarseness)
+    small = predicted < _SMALL_GAIN + coarseness
     gain = jnp.where(small, jnp.where(faithful | contracting, integrated, -1), actual)
     return _is_finite(found) & (gain >= 0), faithful, gain / predicted
 

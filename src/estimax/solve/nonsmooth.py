@@ -64,7 +64,9 @@ def swarm(terrain: Terrain, x: Array, axes: Array, seed: Array) -> tuple[Array, 
     count, settling = 16 + 6 * size, 60 * size
     rng = np.random.default_rng(0)
     strides = jnp.asarray(10 ** rng.uniform(-1, 0.2, (251, count, 1)) / np.sqrt(size))
-    jitters = jnp.asarray(rng.normal(size=(31, count, size)) * 10 ** rng.uniform(-4, 2, (31, count, 1)))
+    jitters = jnp.asarray(
+        rng.normal(size=(31, count, size)) * 10 ** rng.uniform(-4, 2, (31, count, 1))
+    )
     partners = jnp.asarray(rng.integers(count, size=(241, 2, count)))
 
     def advance(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
@@ -77,7 +79,12 @@ def swarm(terrain: Terrain, x: Array, axes: Array, seed: Array) -> tuple[Array, 
         moves = found > jnp.minimum(level, values)
         points, values = jnp.where(moves[:, None], tried, points), jnp.where(moves, found, values)
         lagging = jnp.mean(values) - jnp.std(values)
-        return points, values, jnp.where(turn < settling, level, jnp.maximum(level, lagging)), turn + 1
+        return (
+            points,
+            values,
+            jnp.where(turn < settling, level, jnp.maximum(level, lagging)),
+            turn + 1,
+        )
 
     def unfinished(carry: tuple[Array, Array, Array, Array]) -> Array:
         _, values, _, turn = carry

@@ -32,6 +32,7 @@ class Reason(enum.IntEnum):
     PLATEAU = 42
     JUMPS = 43
     NAN_DERIVATIVE = 44
+    STOCHASTIC = 45
     ASYMPTOTE = 50
     UNBOUNDED = 51
     BAD_VALUES = 60

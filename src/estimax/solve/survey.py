@@ -35,7 +35,8 @@ def survey(terrain: Terrain, x: Array, frame: Frame, wanted: Array) -> Survey:
     directions = (frame.axes * unit).T
     steps = np.concatenate([_RUNGS, -_RUNGS])
     value, slope, curvature = (
-        table.reshape(len(x), 2, -1) for table in terrain.lines(x, directions, steps, wanted, order=2)
+        table.reshape(len(x), 2, -1)
+        for table in terrain.lines(x, directions, steps, wanted, order=2)
     )
     slope = slope * np.array([[1], [-1]])  # outwards on both sides
     # Further out, rounding or overflow would pass for a feature of the model.

@@ -39,7 +39,9 @@ class Terrain:
         """The value and `order` derivatives along each `wanted` direction, at each of the steps."""
 
         def line(direction: Array) -> Any:
-            at = repaired(lambda t: along_line(self.function, x + t * direction, direction)[: order + 1])
+            at = repaired(
+                lambda t: along_line(self.function, x + t * direction, direction)[: order + 1]
+            )
             return self._map(at, steps)
 
         def fill(k: Array, table: Any) -> Any:

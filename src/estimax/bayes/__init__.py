@@ -1,0 +1,1 @@
+"""Posteriors: NUTS, approximations, exact updates and evidence."""
