@@ -27,3 +27,10 @@ from estimax.results.fit import Fit
 from estimax.solve.status import Status
 from estimax.studies import *  # noqa: F403
 from estimax.uncertainty import *  # noqa: F403
+from estimax.bayes.sampling import sample
+from estimax.results.posterior import Posterior
+from estimax.bayes.approximate import laplace, variational
+from estimax.bayes.conjugate import conjugate
+from estimax.bayes.evidence import bayes_factors, evidence
+from estimax.bayes.grid import grid_posterior
+from estimax.bayes.wrap import from_numpyro

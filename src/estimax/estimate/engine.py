@@ -185,10 +185,10 @@ def _covariance(fit: Fit) -> Any:
     task, report = fit.source.fetch(), fit.report
     objective, inputs = task.objective, task.inputs()
     if is_traced():
-        cov = kernels.report_again(objective, inputs, report.x).cov
+        cov = kernels.report_sound(objective, inputs, report.x).cov
         return jax.numpy.where(fit.ok, cov, np.nan)
     if fit.ok:
-        return np.asarray(objective.kernel(kernels.report_again, "large")(inputs, report.x).cov)
+        return np.asarray(objective.kernel(kernels.report_sound, "large")(inputs, report.x).cov)
     if kernels.can_diagnose(objective) and report.reason not in (
         Reason.STOCHASTIC,
         Reason.BAD_VALUES,

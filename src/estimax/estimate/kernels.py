@@ -54,10 +54,13 @@ def usable_start(objective: Objective, inputs: Inputs) -> Array:
     return jnp.where(objective.usable(x, inputs), x, np.nan).astype(objective.precision(inputs))
 
 
-def climb_newton(objective: Objective, inputs: Inputs) -> Solution:
+def climb(objective: Objective, inputs: Inputs, x: Array) -> newton.State:
     evaluate = rewrite(lambda x: expand(lambda x: objective(x, inputs), x), QUICK_TO_COMPILE)
-    state = newton.start(usable_start(objective, inputs))
-    state = newton.climb(evaluate, state, objective.space.ends, newton.QUICK_STEPS)
+    return newton.climb(evaluate, newton.start(x), objective.space.ends, newton.QUICK_STEPS)
+
+
+def climb_newton(objective: Objective, inputs: Inputs) -> Solution:
+    state = climb(objective, inputs, usable_start(objective, inputs))
     return newton.conclude(state.x, state.here, state.outcome, objective.space.ends)
 
 
@@ -114,14 +117,18 @@ def report_unconfirmed(objective: Objective, inputs: Inputs) -> Report:
     )
 
 
-def report_again(objective: Objective, inputs: Inputs, x: Array) -> Report:
-    """The report of a sound fit, now with the covariance that L-BFGS left out."""
+def covariance(objective: Objective, inputs: Inputs, x: Array) -> Array:
+    """The inverse curvature on the unconstrained scale, built a few columns at a time."""
     product = lbfgs.curvature_product(lambda x: objective(x, inputs), x)[1]
     width = int(np.clip(2**22 // objective.size, 1, 256))
-    curvature = jax.lax.map(product, jnp.eye(len(x)), batch_size=width)
-    sound = jnp.asarray(Reason.SOUND)
-    found = Solution(x, objective(x, inputs), invert(curvature), sound, x != x, jnp.zeros_like(x))
-    return report(objective, inputs, found)
+    return invert(jax.lax.map(product, jnp.eye(len(x)), batch_size=width))
+
+
+def report_sound(objective: Objective, inputs: Inputs, x: Array, dense: bool = True) -> Report:
+    """The report at a point that is known to be a sound maximum."""
+    cov = covariance(objective, inputs, x) if dense else jnp.zeros((0, 0))
+    sound, zeros = jnp.asarray(Reason.SOUND), jnp.zeros_like(x)
+    return report(objective, inputs, Solution(x, objective(x, inputs), cov, sound, x != x, zeros))
 
 
 def scores(objective: Objective, inputs: Inputs, x: Array) -> Array:

@@ -15,28 +15,32 @@ from estimax.solve.status import Reason, Status, is_valid, status_of
 def another_start(
     objective: Objective, inputs: Inputs, first: Report, key: Array, number: Any
 ) -> Array:
-    """A start on the declared scale. No one scale suits every model, so they take turns."""
+    """A further start, on the declared scale."""
     space, given, origin = objective.space, inputs[GIVEN], objective.start(inputs)
-    noise_key, data_key = jax.random.split(jax.random.fold_in(key, number))
-    noise = jax.random.normal(noise_key, origin.shape)
-    found = jnp.where(jnp.isfinite(first.x), first.x, origin)
+    noise = jax.random.normal(jax.random.fold_in(key, number), (2, space.size))
+    spread = jnp.zeros_like(origin)
+    if first.cov.size:
+        spread = jnp.sqrt(jnp.diag(first.cov)[np.flatnonzero(space.independent())])
+    trusted = (first.reason == Reason.SOUND) | (first.reason == Reason.KINK)
+    return space.declared(elsewhere(objective, inputs, first.x, spread, trusted, noise, number), given)
+
+
+def elsewhere(
+    objective: Objective, inputs: Inputs, found: Array, errors: Array, trusted: Array, noise: Array, number: Any
+) -> Array:
+    """Another start, given one optimum. No one scale suits every model, so they take turns."""
+    origin, landmarks = objective.start(inputs), objective.landmarks(inputs)
+    found = jnp.where(jnp.isfinite(found), found, origin)
     size = jnp.abs(found) + jnp.abs(found - origin)
     size = jnp.where(size > 1e-20, size, 1)
     # One observation's worth of uncertainty, which for a location is the spread of the data.
-    spread = size
-    if first.cov.size:
-        leading = jnp.diag(first.cov)[np.flatnonzero(space.independent())]
-        spread = jnp.sqrt(leading * first.n_obs)
-        spread = jnp.where(spread > 0, spread, size)
-    datum = jax.random.choice(data_key, objective.landmarks(inputs), origin.shape)
-    choices = [found + spread * noise, datum, found + size * noise, origin + 3 * spread * noise]
-    plain = jnp.stack(choices)[number % len(choices)]
+    spread = jnp.where(errors > 0, errors * jnp.sqrt(objective.n_obs(inputs)), size)
+    datum = landmarks[(jnp.abs(noise[1]) * 1e6).astype(int) % len(landmarks)]
+    z = noise[0]
+    choices = [datum, found + spread * z, found + size * z, -found + spread * z / 4, origin + 3 * spread * z]
     # A scale that collapsed or ran to its bound is no guide.
-    centre = jnp.where(
-        (status_of(first.reason) == Status.OK) | (first.reason == Reason.KINK), found, origin
-    )
-    logarithmic = centre + noise * jnp.where(number % 3 == 2, 2.0, 0.7)
-    return space.declared(jnp.where(space.ends.logarithmic, logarithmic, plain), given)
+    logarithmic = jnp.where(trusted, found, origin) + z * jnp.where(number % 3 == 2, 2.0, 0.7)
+    return jnp.where(objective.space.ends.logarithmic, logarithmic, jnp.stack(choices)[number % len(choices)])
 
 
 def better(best: Report, found: Report) -> Report:

@@ -43,12 +43,7 @@ def _fit(objective: Objective, inputs: Inputs, dense: bool) -> Report:
         return when(found.reason == Reason.UNDECIDED, finish, found)
 
     def describe(x: Array, inputs: Inputs) -> Report:
-        if dense:
-            value, _, curvature = expand(lambda x: objective(x, inputs), x)
-        cov = invert(curvature) if dense else jnp.zeros((0, 0))
-        value = value if dense else objective(x, inputs)
-        smooth = Solution(x, value, cov, jnp.asarray(Reason.SOUND), x != x, jnp.zeros_like(x))
-        return kernels.report(objective, inputs, smooth)
+        return kernels.report_sound(objective, inputs, x, dense)
 
     if not objective.space.size:
         return solve(inputs)

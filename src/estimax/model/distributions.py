@@ -20,6 +20,8 @@ def unwrapped(distribution: Any) -> Any:
 def log_prob(distribution: Any, value: Any) -> Array:
     """Minus infinity outside the support, and NaN where the parameters are not allowed."""
     inner = unwrapped(distribution)
+    if isinstance(inner, dist.MaskedDistribution | dist.Unit):  # any value is allowed there
+        return distribution.log_prob(value)
     if isinstance(inner, _FINITE_AT_ZERO):  # NumPyro leaves zero out of their support
         value = jnp.where(value == 0, jnp.finfo(jnp.result_type(float)).tiny, value)
     result = distribution.log_prob(value)

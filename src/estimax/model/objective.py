@@ -79,6 +79,7 @@ class Objective:
         with explained("The log-density"), blaming_shapes(self.shapes):
             program = Program(self._raw_terms, p, data)
         primitives = program.primitives()
+        self.singular = not primitives.isdisjoint({"pow", "sqrt", "rsqrt"})  # slopes may be 0 * inf
         self.looped = "scan" in primitives
         self._indexes = not primitives.isdisjoint(_INDEXING)
         self.term_shape = program.shapes[program.outputs[0]]
@@ -181,6 +182,10 @@ class Objective:
             leaves = map(jnp.asarray, jax.tree.leaves(self.index_error(x, inputs)))
             flags += [jnp.any(leaf) for leaf in leaves if leaf.dtype == bool]
         return ~jnp.any(jnp.stack(flags))
+
+    def map(self, function: Callable[[Any], Any], points: Any) -> Any:
+        """`vmap` of something that evaluates the model, in pieces that bound its memory."""
+        return jax.lax.map(function, points, batch_size=int(np.clip(2**17 // self.size, 1, 100)))
 
     def variant(self, **changes: Any) -> "Objective":
         return objective_for(self.model, self.form._replace(**changes))

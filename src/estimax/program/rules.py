@@ -113,9 +113,10 @@ def _of_array(function: Any) -> Any:
 
 QUICK_TO_COMPILE: Rules = {"polygamma": _reflected_polygamma}
 
+FAST_LOGS: Rules = {"log": _of_array(_log), "log1p": _of_array(_log1p)}
+
 FAST: Rules = {
-    "log": _of_array(_log),
-    "log1p": _of_array(_log1p),
+    **FAST_LOGS,
     "lgamma": _of_array(_lgamma),
     "digamma": _of_array(_digamma),
     "polygamma": _polygamma,

@@ -62,11 +62,11 @@ def _cell(value: Any, digits: int) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
 
 
-def digits_for(values: Any, errors: Any) -> list[int]:
+def digits_for(values: Any, errors: Any, least: int = 5) -> list[int]:
     """Enough significant digits to show each value to a hundredth of its error."""
     with np.errstate(all="ignore"):
         needed = np.ceil(np.log10(np.abs(np.asarray(values) / errors))) + 2
-    return np.clip(np.where(np.isfinite(needed), needed, 5), 5, 15).astype(int).tolist()
+    return np.clip(np.where(np.isfinite(needed), needed, 0), least, 15).astype(int).tolist()
 
 
 def frame(columns: Mapping[str, Any], index: Sequence[str] | int = 1) -> Any:

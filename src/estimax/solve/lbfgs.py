@@ -44,7 +44,7 @@ def equilibrate(product: Function, size: int) -> Array:
     return lax.while_loop(lambda c: (c[1] > 3) & (c[2] < 12), refine, first)[0]
 
 
-def ascend(function: Function, x: Array, scale: Array, tolerance: Array) -> Array:
+def ascend(function: Function, x: Array, scale: Array, tolerance: Any, steps: int = _STEPS) -> Array:
     import optax  # on use: small fits should not wait for it
 
     def loss(z: Array) -> Array:
@@ -66,7 +66,7 @@ def ascend(function: Function, x: Array, scale: Array, tolerance: Array) -> Arra
     first = zero, optimiser.init(zero), jnp.asarray(np.inf), jnp.zeros((), int)
     return (
         x
-        + scale * lax.while_loop(lambda c: (c[2] > tolerance) & (c[3] < _STEPS), advance, first)[0]
+        + scale * lax.while_loop(lambda c: (c[2] > tolerance) & (c[3] < steps), advance, first)[0]
     )
 
 

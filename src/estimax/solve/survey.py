@@ -19,6 +19,7 @@ class Survey(NamedTuple):
     x: Array
     value: Array
     reach: Array  # the multiple of the axis within which the function stays level
+    drops: Array  # it falls somewhere
     one_sided: Array  # it stays level much further on one side
     kink: Array
     wall: Array  # it stops being finite
@@ -27,7 +28,7 @@ class Survey(NamedTuple):
 
 def blank(x: Array, frame: Frame) -> Survey:
     no = jnp.zeros(x.shape, bool)
-    return Survey(x, frame.value, jnp.ones_like(x), no, no, no, no)
+    return Survey(x, frame.value, jnp.ones_like(x), *[no] * 5)
 
 
 def survey(terrain: Terrain, x: Array, frame: Frame, wanted: Array) -> Survey:
@@ -65,6 +66,7 @@ def survey(terrain: Terrain, x: Array, frame: Frame, wanted: Array) -> Survey:
         x=x + jnp.asarray(steps)[which] * directions[axis],
         value=frame.value - jnp.min(drop),
         reach=_reach(unit, distance, drops, wall),
+        drops=jnp.any(drops, axis=1),
         one_sided=drops[:, 0] != drops[:, 1],
         kink=jnp.any(near & sharp, axis=1) & jnp.all(drops, axis=1),
         wall=jnp.any(wall, axis=1),

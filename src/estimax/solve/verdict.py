@@ -48,6 +48,7 @@ def judge(terrain: Terrain, origin: Array, x: Array, findings: Findings) -> Solu
     at_infinity = (side != 0) & ~at_bound
     travel = jnp.abs(x - origin)
     never_moved = travel <= 1e-9 * (1 + jnp.abs(origin))
+    asymptote &= jnp.any(seen.drops)  # else it is what remains of a term that a bound has removed
     levelled = stationary & (asymptote | jnp.any(seen.one_sided))
     open_ended = jnp.where(asymptote, moved_by(unsound), moved_by(seen.one_sided))
     # A spike, or a shape so extreme that rounding stops the climb short of infinity.

@@ -1,0 +1,166 @@
+"""Gaussian approximations on the unconstrained scale, checked by importance sampling."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array, lax
+from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
+
+from estimax.bayes.metric import root_of
+from estimax.bayes.modes import MOST_DENSE, Modes, find_modes, heaviest, missed_mode
+from estimax.bayes.sampling import conclude, posterior_task
+from estimax.errors import ModelError, check_choice, check_count
+from estimax.estimate import kernels
+from estimax.estimate.engine import Settings, maximise
+from estimax.model.members import map_members
+from estimax.model.model import Model
+from estimax.model.objective import GIVEN, Inputs, Objective
+from estimax.model.seeds import Seed, as_generator, as_key
+from estimax.model.task import Request, Task
+from estimax.results.diagnostics import psis
+from estimax.results.posterior import Posterior
+from estimax.results.trust import MOST_PARETO_K, Checks, Trouble
+
+_PARTICLES = 16
+
+
+def laplace(
+    model: Model,
+    data: Any,
+    *,
+    seed: Seed = 0,
+    draws: int = 4000,
+    init: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    missing: str = "raise",
+    frequency_weights: Any = None,
+    batch: bool | str | Sequence[str] = False,
+    by: str | Sequence[str] | None = None,
+) -> Posterior:
+    """Draws from the Gaussian with the mode and curvature of the unconstrained density.
+
+    They form one chain, and respect every constraint. `pareto_k` says how good the
+    approximation is. The options are those of `sample`.
+    """
+    request = Request("posterior", init, fixed, missing, frequency_weights, None, batch, by)
+    task = posterior_task(model, data, request, check_count("draws", draws, 100))
+    modes = find_modes(task)
+    x, root, peaked = gaussian_at_mode(task, modes, stay=init is not None)
+    return _drawn(task, modes, x, root, Trouble.NO_MODE * ~peaked, draws, seed, "Laplace")
+
+
+def variational(
+    model: Model,
+    data: Any,
+    *,
+    seed: Seed = 0,
+    draws: int = 4000,
+    method: str = "full-rank",
+    steps: int = 2000,
+    init: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    missing: str = "raise",
+    frequency_weights: Any = None,
+    batch: bool | str | Sequence[str] = False,
+    by: str | Sequence[str] | None = None,
+) -> Posterior:
+    """Draws from the Gaussian that maximises the evidence lower bound.
+
+    NumPyro's guide is fitted by Adam in coordinates whitened at the mode, so it needs no tuning.
+    `method` is `"full-rank"` or `"mean-field"`, which ignores correlations and so understates
+    the spread. The other options are those of `sample`.
+    """
+    check_choice("method", method, ("full-rank", "mean-field"))
+    request = Request("posterior", init, fixed, missing, frequency_weights, None, batch, by)
+    task = posterior_task(model, data, request, check_count("draws", draws, 100))
+    full = method == "full-rank"
+    if full and task.objective.space.size > 2000:
+        raise ModelError('A full-rank guide takes at most 2,000 dimensions. Use method="mean-field".')
+    modes = find_modes(task)
+    x, cov, log_mass = heaviest(modes, stay=init is not None)
+    root = modes.scale
+    if full:
+        root = root[:, None] * np.eye(x.shape[1])
+        if (peaked := np.isfinite(log_mass)).any():
+            root[peaked] = root_of(cov[peaked])
+    guide = _Guide(full, check_count("steps", steps))
+    x, root = _for_members(task, guide, (x, root), (as_key(seed),))
+    return _drawn(task, modes, x, root, 0, draws, seed, method)
+
+
+def gaussian_at_mode(task: Task, modes: Modes, stay: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each member: the mode, a root of the covariance there, and whether they exist."""
+    x, cov, log_mass = heaviest(modes, stay)
+    peaked = np.isfinite(log_mass)
+    if x.shape[1] > MOST_DENSE:
+        kernels.check_dense(x.shape[1])
+        report = maximise(task, Settings()).report
+        x = np.atleast_2d(report.x)
+        cov = _for_members(task, kernels.covariance, (x,))
+        peaked = (np.atleast_1d(report.reason) == 0) & np.isfinite(cov).all(axis=(1, 2))
+    root = np.full(cov.shape, np.nan)
+    root[peaked] = root_of(cov[peaked])
+    return x, root, peaked
+
+
+def _for_members(task: Task, function: Any, each: tuple[Any, ...], common: tuple[Any, ...] = ()) -> Any:
+    """`map_members`, with a leading axis even for one data set."""
+    if task.count is not None:
+        return map_members(task, function, each, common, most=8, purpose="large")
+    found = map_members(task, function, tuple(a[0] for a in each), common, purpose="large")
+    return jax.tree.map(lambda array: array[None], found)
+
+
+def _colour(root: Any, z: Any) -> Any:
+    return z @ root.T if root.ndim == 2 else z * root
+
+
+class _Guide(NamedTuple):
+    full: bool
+    steps: int
+
+    def __call__(self, objective: Objective, inputs: Inputs, x: Array, root: Array, key: Array) -> tuple[Array, Array]:
+        import optax  # on use: small fits should not wait for it
+
+        def whitened() -> None:
+            z = numpyro.sample("z", dist.ImproperUniform(dist.constraints.real, (), x.shape))
+            numpyro.factor("density", objective(x + _colour(root, z), inputs))
+
+        kind = autoguide.AutoMultivariateNormal if self.full else autoguide.AutoDiagonalNormal
+        guide = kind(whitened, init_loc_fn=init_to_value(values={"z": jnp.zeros_like(x)}), init_scale=0.5)
+        rate = optax.cosine_decay_schedule(0.05 / (1 + self.full * len(x) / 20), self.steps)
+        svi = SVI(whitened, guide, optax.adam(rate), Trace_ELBO(_PARTICLES))
+        state = lax.fori_loop(0, self.steps, lambda _, state: svi.stable_update(state)[0], svi.init(key))
+        fitted = guide.get_posterior(svi.get_params(state))
+        return x + _colour(root, fitted.loc), root @ fitted.scale_tril if self.full else root * fitted.scale
+
+
+def _evaluate(objective: Objective, inputs: Inputs, x: Array, root: Array, z: Array) -> tuple[Array, Array, Array]:
+    points = x + _colour(root, z)
+    declared = jax.vmap(objective.space.declared, (0, None))(points, inputs[GIVEN])
+    return points, declared, objective.map(lambda x: objective(x, inputs), points)
+
+
+def _drawn(
+    task: Task, modes: Modes, x: np.ndarray, root: np.ndarray, trouble: Any, draws: int, seed: Seed, method: str
+) -> Posterior:
+    z = as_generator(seed).normal(size=(draws, x.shape[1]))
+    points, samples, density = _for_members(task, _evaluate, (x, root), (z,))
+    alive = np.isfinite(modes.value)
+    samples = np.where(alive[:, None, None], samples, np.nan)
+    # Draws outside the support have no weight, which a tail fit would not notice.
+    usable = alive & (np.isfinite(density).mean(axis=1) > 0.99)
+    shape = np.where(alive & (trouble == 0), np.inf, np.nan)
+    ratios = np.nan_to_num(density[usable], nan=-np.inf, neginf=-1e300) + np.sum(z**2, axis=1) / 2
+    shape[usable] = psis(ratios)[1]
+    trouble = trouble | Trouble.PARETO_K * (shape > MOST_PARETO_K)
+    trouble |= Trouble.MISSED_MODE * (missed_mode(points, modes) & usable)
+    unknown = np.full(samples.shape[::2], np.nan)
+    size = np.where(samples.std(axis=1) > 0, float(draws), np.nan)
+    checks = Checks(unknown, size, size, np.zeros(len(x), int), shape, np.where(alive, trouble, Trouble.BAD_DATA))
+    return conclude(task, samples[:, None], {}, checks, method)

@@ -1,0 +1,208 @@
+"""The marginal likelihood, and the comparison of models by it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import optimize, special
+
+from estimax.bayes.approximate import gaussian_at_mode
+from estimax.bayes.metric import root_of
+from estimax.bayes.modes import find_modes
+from estimax.errors import ModelError, check_choice, warn
+from estimax.model.model import Model
+from estimax.model.objective import Inputs, Objective
+from estimax.model.parameters import Interval, Simplex
+from estimax.model.seeds import Seed, as_generator
+from estimax.model.task import Task
+from estimax.report.table import Table, Tabular, digits_for
+from estimax.results.diagnostics import effective_size
+from estimax.results.posterior import Posterior
+
+_PROPOSALS = 4  # for each posterior draw, since they are cheap and independent
+
+
+@dataclass(frozen=True, repr=False)
+class Evidence(Tabular):
+    """The log marginal likelihood. `error` is its Monte Carlo error; NaN for Laplace's method."""
+
+    log_evidence: float
+    error: float
+    method: str
+
+    def table(self) -> Table:
+        columns = {"method": [self.method], "log evidence": [self.log_evidence], "error": [self.error]}
+        return Table("Marginal likelihood", columns, digits=[6])
+
+
+@dataclass(frozen=True, repr=False)
+class BayesFactors(Tabular):
+    """Each model against the first. All fields map the models' names to numbers."""
+
+    log_evidence: dict[str, float]
+    log_bayes_factor: dict[str, float]
+    error: dict[str, float]
+    probability: dict[str, float]
+
+    def table(self) -> Table:
+        logs = list(self.log_bayes_factor.values())
+        columns = {
+            "model": list(self.log_evidence),
+            "log evidence": list(self.log_evidence.values()),
+            "Bayes factor": np.exp(np.minimum(logs, 700)),
+            "log Bayes factor": logs,
+            "error": list(self.error.values()),
+            "probability": list(self.probability.values()),
+        }
+        digits = digits_for(list(self.log_evidence.values()), 1.0)
+        return Table(f"Bayes factors against {next(iter(self.error))}", columns, digits=digits)
+
+
+def evidence(
+    posterior: Posterior, *, method: str = "bridge", seed: Seed = 0, model: Model | None = None, data: Any = None
+) -> Evidence:
+    """The log marginal likelihood of a posterior's model and data.
+
+    The log-density must include its normalising constants. Priors must be proper, and given as
+    distributions; a flat prior on a bounded `Interval` or a `Simplex` counts as uniform.
+
+    Args:
+        posterior: From `sample`; with `method="laplace"`, from `laplace` or `variational` too.
+        method: `"bridge"` for bridge sampling, or `"laplace"` for the quick approximation.
+        seed: For the bridge's own draws.
+        model: Needed only if the posterior was pickled.
+        data: Likewise.
+
+    Raises:
+        ModelError: If a prior is improper, or its normalising constant is unknown.
+    """
+    if not isinstance(posterior, Posterior):
+        raise ModelError("ex.evidence takes a Posterior. Make one with ex.sample or ex.laplace.")
+    check_choice("method", method, ("bridge", "laplace"))
+    posterior.require_one("ex.evidence")
+    task = posterior.task(model, data)
+    constant = _flat_priors(task.objective)
+    if method == "laplace":
+        (x,), (root,), (peaked,) = gaussian_at_mode(task, find_modes(task), stay=False)
+        if not peaked:
+            raise ModelError('This posterior has no well-defined mode. Use method="bridge".')
+        return Evidence(float(_density(task, x[None])[0] + _log_volume(root) + constant), math.nan, method)
+    if posterior.method != "NUTS":
+        raise ModelError('Bridge sampling needs draws from ex.sample. Or pass method="laplace".')
+    value, error = _bridge(task, posterior, as_generator(seed))
+    if not posterior.ok:
+        warn(f"The evidence is no better than the posterior behind it. {posterior.message}")
+    elif not error < 0.2:
+        warn(f"The log evidence is uncertain by at least {error:.2g}. Sample with more draws=.")
+    return Evidence(value + constant, error, method)
+
+
+def bayes_factors(
+    models: Mapping[str, Any], *, prior: Sequence[float] | None = None, seed: Seed = 0
+) -> BayesFactors:
+    """Bayes factors and posterior probabilities of models of the same data.
+
+    Args:
+        models: Maps names to posteriors, or to results that have a `log_evidence`.
+        prior: The models' prior probabilities, in order. They are equal by default.
+        seed: For bridge sampling.
+    """
+    if not isinstance(models, Mapping) or len(models) < 2:
+        raise ModelError('Give at least two models by name, as in {"null": a, "full": b}.')
+    tasks = [m.task() for m in models.values() if isinstance(m, Posterior)]
+    if not all(_same_data(tasks[0], task) for task in tasks[1:]):
+        raise ModelError("These posteriors come from different data, so they cannot be compared.")
+    found = [m if hasattr(m, "log_evidence") else evidence(m, seed=seed) for m in models.values()]
+    logs, errors = np.array([(each.log_evidence, getattr(each, "error", 0.0)) for each in found]).T
+    weighted = logs + log_probabilities(prior, (len(logs),))
+    columns = logs, logs - logs[0], np.r_[0, np.hypot(errors[0], errors[1:])], special.softmax(weighted)
+    return BayesFactors(*(dict(zip(models, column.tolist(), strict=True)) for column in columns))
+
+
+def log_probabilities(weights: Any, shape: tuple[int, ...]) -> np.ndarray:
+    weights = np.ones(shape) if weights is None else np.asarray(weights, float)
+    if weights.shape != shape or not (np.all(weights >= 0) and 0 < weights.sum() < np.inf):
+        raise ModelError(f"prior must hold non-negative probabilities, in the shape {shape}.")
+    with np.errstate(divide="ignore"):
+        return np.log(weights / weights.sum())
+
+
+def _same_data(first: Task, second: Task) -> bool:
+    a, b = first.objective, second.objective
+    common = a.shapes.keys() & b.shapes.keys() & {first.model.observed or "<array>", "y"}
+    return a.n_terms == b.n_terms and all(np.array_equal(first.arrays[n], second.arrays[n]) for n in common)
+
+
+def _flat_priors(objective: Objective) -> float:
+    """The log-density of the priors that are flat but bounded. Any other lack is refused."""
+    space, prior, total = objective.space, objective.model.prior, 0.0
+    for name, kind in space.kinds.items():
+        if not space.varies(name):
+            if callable(part := prior.parts.get(name)) and not hasattr(part, "log_prob"):
+                raise ModelError(f"{name!r} is fixed but has a hierarchical prior. Remove that prior.")
+            continue
+        free = ~space.fixed[space.entries.slices[name]].reshape(kind.shape)
+        flat = prior.function is None and name not in prior.parts
+        if flat and isinstance(kind, Interval) and np.all(np.isfinite(kind.high - kind.low)):
+            total -= float(np.sum(free * np.log(kind.high - kind.low)))
+        elif flat and isinstance(kind, Simplex):
+            total += math.prod(kind.stack) * math.lgamma(kind.event[0])
+        elif reason := prior.improper(name) or (not free.all() and f"only part of {name!r} is fixed"):
+            raise ModelError(
+                f"The evidence needs a normalised prior, but {reason}. Give every free parameter "
+                "a proper NumPyro distribution."
+            )
+    return total
+
+
+def _values(objective: Objective, inputs: Inputs, points: jax.Array) -> jax.Array:
+    return objective.map(lambda x: objective(x, inputs), points)
+
+
+def _unconstrained(objective: Objective, samples: jax.Array) -> jax.Array:
+    return jax.vmap(objective.space.unconstrain)(samples)
+
+
+def _density(task: Task, points: np.ndarray) -> np.ndarray:
+    values = np.asarray(task.objective.kernel(_values, "large")(task.inputs(), points))
+    return np.where(np.isfinite(values), values, -np.inf)
+
+
+def _log_volume(root: np.ndarray) -> float:
+    return np.linalg.slogdet(root)[1] + len(root) / 2 * math.log(2 * math.pi)
+
+
+def _bridge(task: Task, posterior: Posterior, rng: np.random.Generator) -> tuple[float, float]:
+    """Meng and Wong's optimal bridge to a Gaussian, with the posterior mirrored about its mean
+    to remove skew. Each half of the draws is bridged to a Gaussian fitted to the other half."""
+    chains, draws, entries = posterior.samples.shape
+    x = np.asarray(task.objective.kernel(_unconstrained, "once")(posterior.samples.reshape(-1, entries)))
+    size, half = x.shape[1], draws // 2
+    halves = np.split(x.reshape(chains, draws, size)[:, : 2 * half], 2, axis=1)
+    if chains * half < 5 * size:
+        raise ModelError(f"Bridge sampling in {size} dimensions needs more draws=: {10 * size} in all.")
+
+    def one(fitted: np.ndarray, used: np.ndarray) -> tuple[float, float]:
+        fitted, used = fitted.reshape(-1, size), used.reshape(-1, size)
+        mean, root = fitted.mean(axis=0), root_of(np.atleast_2d(np.cov(fitted.T)))
+        z = np.vstack([np.linalg.solve(root, (used - mean).T).T, rng.normal(size=(_PROPOSALS * len(used), size))])
+        mirrored = _density(task, mean + np.vstack([z, -z]) @ root.T).reshape(2, -1)
+        ratios = np.logaddexp(*mirrored) - math.log(2) + np.sum(z**2, axis=1) / 2 + _log_volume(root)
+        ours, theirs = np.split(ratios - math.log(_PROPOSALS), [len(used)])
+
+        def imbalance(value: float) -> float:
+            return special.expit(theirs - value).sum() - special.expit(value - ours).sum()
+
+        value = optimize.brentq(imbalance, ours.min() - 50, ours.max() + 50)
+        inward, outward = special.expit(value - ours), special.expit(theirs - value)
+        variance = outward.var() / outward.mean() ** 2 / len(outward)
+        if inward.var() > 0:
+            variance += inward.var() / inward.mean() ** 2 / effective_size(inward.reshape(chains, -1))
+        return value + math.log(_PROPOSALS), variance
+
+    values, variances = np.array([one(*halves), one(*halves[::-1])]).T
+    # The halves share draws through their proposals, so their errors are not taken to cancel.
+    return float(values.mean()), float(np.sqrt(variances.mean()))

@@ -1,0 +1,137 @@
+"""A stretch of NumPyro's NUTS transitions in whitened coordinates, as one pure kernel.
+
+Warm-up and sampling run the same compiled code: lengths, step sizes and the metric are inputs.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpyro.infer.hmc_util import IntegratorState, build_tree, velocity_verlet
+
+from estimax.bayes.metric import Metric
+from estimax.execute.devices import on_cpu
+from estimax.model.objective import GIVEN, Inputs, Objective
+from estimax.program.hoist import Hoisted
+from estimax.program.rules import FAST_LOGS, repaired
+from estimax.solve.newton import off_round_numbers
+
+MOST_DEPTH = 12
+STATS = ("lp", "energy", "acceptance_rate", "step_size", "n_steps", "diverging")
+
+
+class Orders(NamedTuple):
+    """What one member's chains are to do."""
+
+    metric: Metric
+    steps: Any
+    depth: Any
+    target: Any  # acceptance rate
+    rate: Any  # at which the step size adapts; 0 holds it, and over 1 lets it leap
+
+
+class Chain(NamedTuple):
+    x: Any
+    kick: Any  # a whitened offset from x to start at, shortened until the density is finite
+    step_size: Any
+    key: Any
+
+
+class Record(NamedTuple):
+    x: Any
+    gradient: Any
+    declared: Any
+    stats: Any
+
+
+def stretch_length(objective: Objective) -> int:
+    return 500 if objective.space.size <= 500 else 250
+
+
+def run(objective: Objective, own: Inputs, shared: Inputs, orders: Orders, chains: Chain) -> Record:
+    """Leading axes are members, and for `chains` and the result then chains."""
+
+    def density(x: Array, own: Inputs, shared: Inputs) -> tuple[Array, Array]:
+        function = jax.value_and_grad(lambda x: objective(x, own | shared))
+        return (repaired(function) if objective.singular else function)(x)
+
+    one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), (chains.x[:, 0], own))
+    hoisted = Hoisted(density, *one, shared, FAST_LOGS if on_cpu() and objective.size > 32 else {})
+    common = hoisted.store_shared(shared)
+
+    def member(given: tuple[Inputs, Orders, Chain]) -> Record:
+        own, orders, chains = given
+        stored = hoisted.store_own(own, shared)
+
+        def chain(start: Chain) -> Record:
+            length = stretch_length(objective)
+            x, gradient, stats = _walk(lambda x: hoisted(x, stored, common), orders, start, length)
+            declared = jax.vmap(objective.space.declared, (0, None))(x, (own | shared)[GIVEN])
+            return Record(x, gradient, declared, stats)
+
+        return _each(chain, chains)
+
+    return _each(member, (own, orders, chains))
+
+
+def _each(function: Callable[[Any], Any], items: Any) -> Any:
+    """Trees differ in depth, so a CPU takes chains in turn. A GPU has the lanes to spare."""
+    if len(jax.tree.leaves(items)[0]) == 1:
+        return jax.tree.map(lambda a: a[None], function(jax.tree.map(lambda a: a[0], items)))
+    return lax.map(function, items) if on_cpu() else jax.vmap(function)(items)
+
+
+def _walk(
+    density: Callable[[Array], tuple[Array, Array]], orders: Orders, start: Chain, length: int
+) -> tuple[Array, Array, Array]:
+    metric, centre, size = orders.metric, off_round_numbers(start.x), len(start.x)
+
+    def evaluate(z: Array) -> tuple[Array, Array]:
+        value, gradient = density(centre + metric.colour(z))
+        return jnp.where(value < np.inf, -value, np.inf), -metric.whiten_gradient(gradient)
+
+    @jax.custom_vjp
+    def potential(z: Array) -> Array:
+        return evaluate(z)[0]
+
+    potential.defvjp(evaluate, lambda gradient, scale: (scale * gradient,))
+
+    def kinetic(_: Any, momentum: Array) -> Array:
+        return jnp.sum(momentum**2) / 2
+
+    def shorten(carry: tuple[IntegratorState, Array]) -> tuple[IntegratorState, Array]:
+        z = start.kick * jnp.where(carry[1] < 30, 0.5 ** carry[1], 0)
+        return IntegratorState(z, z, *evaluate(z)), carry[1] + 1
+
+    def outside(carry: tuple[IntegratorState, Array]) -> Array:
+        return ~jnp.isfinite(carry[0].potential_energy + jnp.sum(carry[0].z_grad)) & (carry[1] <= 30)
+
+    zeros = jnp.zeros(size)
+    nowhere = IntegratorState(zeros, zeros, zeros[0] + np.inf, zeros)
+    first = lax.while_loop(outside, shorten, (nowhere, zeros[0]))[0]
+    leapfrog = velocity_verlet(potential, kinetic)[1]
+    momentum_key, tree_key = jax.random.split(jax.random.wrap_key_data(start.key))
+    momenta = jax.random.normal(momentum_key, (length, size))
+    keys = jax.random.split(tree_key, length)
+
+    def transition(i: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        state, step_size, record = carry
+        state = state._replace(r=momenta[i])
+        depth = (orders.depth, MOST_DEPTH)
+        tree = build_tree(leapfrog, kinetic, state, jnp.ones(size), step_size, keys[i], max_tree_depth=depth)
+        state = IntegratorState(tree.z_proposal, state.r, tree.z_proposal_pe, tree.z_proposal_grad)
+        accepted = tree.sum_accept_probs / tree.num_proposals
+        stats = (-state.potential_energy, tree.z_proposal_energy, accepted, step_size, tree.num_proposals, tree.diverging)
+        rows = state.z, -state.z_grad, jnp.stack([jnp.asarray(stat, zeros.dtype) for stat in stats])
+        # Robbins-Monro, which settles in far fewer steps than dual averaging.
+        timid = (accepted > 0.999) & (orders.rate > 1)
+        error = jnp.where(timid, 0.5, accepted - orders.target)
+        step_size *= jnp.exp(orders.rate * error / (1 + i / 8))
+        return state, step_size, jax.tree.map(lambda a, row: a.at[i].set(row), record, rows)
+
+    blank = jnp.zeros((length, size)), jnp.zeros((length, size)), jnp.zeros((length, len(STATS)))
+    z, gradient, stats = lax.fori_loop(0, orders.steps, transition, (first, start.step_size, blank))[2]
+    return centre + jax.vmap(metric.colour)(z), gradient, stats

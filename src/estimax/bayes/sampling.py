@@ -1,0 +1,191 @@
+"""`ex.sample`: the full posterior by NUTS."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import special
+
+from estimax.bayes import metric as metrics
+from estimax.bayes import nuts
+from estimax.bayes.modes import Modes, find_modes, heaviest, missed_mode
+from estimax.bayes.warmup import Chains, Controls
+from estimax.errors import ModelError, check_count, warn
+from estimax.execute.chunks import padded
+from estimax.execute.devices import is_traced, on_cpu
+from estimax.execute.workers import in_parallel, progress_bar
+from estimax.model.batches import make_task
+from estimax.model.model import Model
+from estimax.model.objective import loaded
+from estimax.model.seeds import Seed, as_generator
+from estimax.model.task import Part, Request, Task
+from estimax.results import trust
+from estimax.results.context import Outline, Source
+from estimax.results.diagnostics import convergence
+from estimax.results.posterior import Posterior
+from estimax.results.trust import Checks, Trouble
+
+_MOST_NUMBERS = 2e9  # 16 GB of draws
+
+
+def sample(
+    model: Model,
+    data: Any,
+    *,
+    seed: Seed = 0,
+    chains: int = 4,
+    draws: int = 1000,
+    warmup: int | None = None,
+    target_accept: float | None = None,
+    max_tree_depth: int = 10,
+    init: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    missing: str = "raise",
+    frequency_weights: Any = None,
+    batch: bool | str | Sequence[str] = False,
+    by: str | Sequence[str] | None = None,
+) -> Posterior:
+    """Draw from the posterior with NumPyro's No-U-Turn sampler.
+
+    Chains start around the mode of the unconstrained density, whitened by its curvature, and
+    keep adapting through warm-up. Options that are not listed here are those of `mle`.
+
+    Args:
+        model: A parameter with no prior is flat on its declared scale.
+        data: As for `mle`.
+        seed: An integer or a JAX key.
+        chains: They run in parallel on a CPU's cores, and vectorised on a GPU.
+        draws: For each chain, after warm-up.
+        warmup: Steps for each chain. By default 200 to 900, as the posterior needs.
+        target_accept: By default 0.8, raised as far as 0.99 if transitions diverge.
+        max_tree_depth: A draw takes at most 2 to this power gradients; up to 12.
+
+    Example:
+        >>> coin = ex.Model(lambda p, y: dist.Binomial(10, p.q), {"q": ex.Interval(0, 1)},
+        ...                 observed=True)
+        >>> posterior = ex.sample(coin, [2], seed=0)
+        >>> posterior.draws.q.shape, posterior.ok
+        ((4, 1000), True)
+    """
+    if target_accept is not None and not 0 < target_accept < 1:
+        raise ModelError(f"target_accept must lie between 0 and 1, not {target_accept!r}.")
+    if check_count("max_tree_depth", max_tree_depth) > nuts.MOST_DEPTH:
+        raise ModelError(f"max_tree_depth can be at most {nuts.MOST_DEPTH}.")
+    warmup = None if warmup is None else check_count("warmup", warmup)
+    counts = check_count("chains", chains), check_count("draws", draws, 10)
+    controls = Controls(*counts, warmup, target_accept, max_tree_depth)
+    request = Request("posterior", init, fixed, missing, frequency_weights, None, batch, by)
+    task = posterior_task(model, data, request, chains * draws)
+
+    modes = find_modes(task)
+    samples = np.full((task.count or 1, chains, draws, model.entries.size), np.nan)
+    stats = np.zeros((*samples.shape[:3], len(nuts.STATS)))
+    mixing, trouble = np.full((3, *samples.shape[::3]), np.nan), np.full(len(samples), Trouble.BAD_DATA)
+    for members, found in _groups(task, modes, controls, seed, stay=init is not None):
+        samples[members], stats[members], mixing[:, members], trouble[members] = found
+
+    named = dict(zip(nuts.STATS, np.moveaxis(stats, -1, 0), strict=True))
+    named |= {"n_steps": named["n_steps"].astype(int), "diverging": named["diverging"] > 0}
+    divergences = named["diverging"].sum(axis=(1, 2))
+    checks = Checks(*mixing, divergences, np.full(len(samples), np.nan), trouble)  # type: ignore[call-arg]
+    unmixed, scarce = (flags.any(axis=-1) for flags in trust.poorly_mixed(checks))
+    trouble |= Trouble.RHAT * unmixed | Trouble.ESS * scarce
+    trouble |= Trouble.DIVERGENCES * (divergences > trust.MOST_DIVERGENT * chains * draws)
+    return conclude(task, samples, named, checks, "NUTS")
+
+
+def posterior_task(model: Model, data: Any, request: Request, draws: int) -> Task:
+    if is_traced():
+        raise ModelError(
+            "Posteriors adapt and diagnose on the host, so call this outside jit and vmap. For "
+            "many data sets, pass batch=True."
+        )
+    task = make_task(model, data, request)
+    if model.stochastic:
+        raise ModelError("A log-density with a key is only a bound, so it has no posterior.")
+    numbers = (task.count or 1) * draws * (model.entries.size + len(nuts.STATS))
+    if numbers > _MOST_NUMBERS:
+        raise ModelError(
+            f"These draws would take {8e-9 * numbers:,.0f} GB; the limit is 16. Lower draws= or "
+            "chains=, or take the batch in pieces."
+        )
+    return task
+
+
+def conclude(task: Task, samples: np.ndarray, stats: Any, checks: Checks, method: str) -> Posterior:
+    """From arrays that have a leading axis of members, even for one data set."""
+    if task.count is None:
+        samples, stats, checks = jax.tree.map(lambda array: array[0], (samples, stats, checks))
+    posterior = Posterior(samples, stats, checks, method, Outline.of(task), Source.of(task))
+    if np.any(checks.trouble):
+        warn(posterior.message)
+    return posterior
+
+
+def _groups(task: Task, modes: Modes, controls: Controls, seed: Seed, stay: bool) -> Iterator[Any]:
+    """One data set spreads its chains over the workers. A batch spreads groups of members."""
+    entropy = as_generator(seed).integers(2**62)
+
+    def run(part: Part, size: int, tick: Callable[[int], Any], start: int) -> Any:
+        objective, members = part.objective, part.members[start : start + size]
+        own, shared = loaded(part.chunk(start, start + size), size=size), loaded(part.shared)
+        kernel = objective.kernel(nuts.run, "latency" if objective.size < 2**18 else "large")
+
+        def advance(orders: nuts.Orders, chains: nuts.Chain) -> nuts.Record:
+            def some(which: slice) -> nuts.Record:
+                found = kernel(own, shared, orders, nuts.Chain(*(a[:, which] for a in chains)))
+                return nuts.Record(*map(np.asarray, found))
+
+            if task.count is not None or not on_cpu():
+                return some(slice(None))
+            records = list(in_parallel(some, (slice(i, i + 1) for i in range(controls.chains))))
+            tick(int(orders.steps[0]))
+            return nuts.Record(*(np.concatenate(each, axis=1) for each in zip(*records, strict=True)))
+
+        chosen = Modes(*(array[padded(members, size)] for array in modes))
+        alive = np.isfinite(chosen.value) & (np.arange(size) < len(members))
+        rng = np.random.default_rng([entropy, members[0]])
+        x, metric = _beginning(chosen, alive, stay)
+        chains = Chains(advance, nuts.stretch_length(objective), x, metric, alive, controls, rng)
+        chains.warm_up()
+        record = chains.sample()
+        samples = np.where(alive[:, None, None, None], record.declared, np.nan)
+        mixing = convergence(np.moveaxis(samples, -1, 1))
+        trouble = _roaming(record.x, chosen, x, mixing[0], objective.space.ends.logarithmic)
+        trouble = np.where(alive, trouble, Trouble.BAD_DATA)
+        count = len(members)
+        return members, (samples[:count], record.stats[:count], mixing[:, :count], trouble[:count])
+
+    with progress_bar(task.count, " steps" if task.count is None else " posteriors") as bar:
+        if task.count is None:
+            yield run(task.parts[0], 1, bar.update, 0)
+            return
+        for part in task.parts:
+            work = part.objective.size + 100 * part.objective.space.size
+            size = int(np.clip((2**14 if on_cpu() else 2**20) // work, 1, 16 if on_cpu() else 1024))
+            starts = range(0, len(part.members), size)
+            for members, found in in_parallel(partial(run, part, size, bar.update), starts):
+                bar.update(len(members))
+                yield members, found
+
+
+def _beginning(modes: Modes, alive: np.ndarray, stay: bool) -> tuple[np.ndarray, metrics.Metric]:
+    x, cov, log_mass = heaviest(modes, stay)
+    x, scale = np.where(alive[:, None], x, 0), np.where(alive[:, None], modes.scale, 1)
+    if not cov.size:
+        return x, metrics.diagonal(scale)
+    peaked = (alive & np.isfinite(log_mass))[:, None, None]
+    return x, metrics.Metric(metrics.root_of(np.where(peaked, cov, np.eye(x.shape[1]) * scale[:, None] ** 2)))
+
+
+def _roaming(x: np.ndarray, modes: Modes, start: np.ndarray, rhat: np.ndarray, logarithmic: np.ndarray) -> np.ndarray:
+    """Whether the chains went much too far, or not far enough to find a mode that is known."""
+    with np.errstate(all="ignore"):
+        travel = np.abs(x - start[:, None, None]).max(axis=(1, 2))
+        far = ~(travel < np.where(logarithmic, 100, 1e6 * (modes.scale + np.abs(start))))
+        drifted = far.any(axis=1) & ((rhat > trust.MOST_RHAT).any(axis=1) | (far & logarithmic).any(axis=1))
+    return Trouble.DRIFT * drifted | Trouble.MISSED_MODE * missed_mode(x, modes)
+
+
