@@ -1,1 +1,7 @@
-__all__: list[str] = []
+"""Fisher information, the Cramér-Rao bound, divergences and synthetic data."""
+
+from estimax.information.bound import cramer_rao
+from estimax.information.fisher import fisher_information
+from estimax.information.synthetic import simulate
+
+__all__ = ["cramer_rao", "fisher_information", "simulate"]

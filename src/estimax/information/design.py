@@ -1,0 +1,173 @@
+"""A model at given parameter values, bound to data whose observed values need not exist yet."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from estimax.errors import DataError, ModelError, check_count, listed
+from estimax.execute.devices import is_traced
+from estimax.model import columns, diagnose
+from estimax.model.columns import ARRAY
+from estimax.model.layout import discover
+from estimax.model.model import Model, check_model
+from estimax.model.namespace import Namespace
+from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.model.simulation import observed_column
+from estimax.model.task import Part, Request, Task, bind, labels_of, outline, read_arrays
+
+Fixed = Mapping[str, Any] | Sequence[str] | str | None
+
+_STAND_IN = 2.0  # for values not yet observed: whole, like an index, but not taken for a flag
+
+
+def design(
+    model: Model,
+    params: Mapping[str, Any] | None,
+    data: Any,
+    n: int | None = None,
+    fixed: Fixed = None,
+    labels: Any = None,
+) -> tuple[Task, bool]:
+    """A task whose given values are `params`, and whether `data` held the observed values.
+
+    Without `data` it has `n` rows. With both, the rows of `data` are repeated up to `n`.
+    """
+    check_model(model)
+    n = None if n is None else check_count("n", n)
+    raws = {} if data is None else _prepared(model, data)
+    name = observed_column(model)
+    seen = data is not None and (model.observed is None or name in raws)
+    seen = seen and not (model.observed is not None and raws[name] is _ABSENT)
+    if not seen:
+        raws.pop(name, None)
+        if name == ARRAY and raws:
+            raise DataError("With observed=True, the data must be one array.")
+        raws[name] = np.full(_shape(model, raws, n), _STAND_IN)
+    try:
+        layout = model.layout(raws, lambda _: False)
+    except (AttributeError, TypeError, IndexError) as error:
+        if data is not None:
+            raise
+        raise ModelError(
+            "This model does not read one plain column, so n= cannot describe its data. Pass "
+            "data= of the right shape; the values that are simulated do not matter."
+        ) from error
+    found = read_arrays(raws, layout, None, labels)
+    request = _request(model, params, fixed)
+    form, given = outline(model, layout, request, None)
+    if params is not None and isinstance(given, np.ndarray) and np.isnan(given).any():
+        absent = listed(np.array(model.entries.labels)[np.isnan(given)])
+        raise ModelError(f"A value is missing for {absent}. Give one for every parameter.")
+    arrays = {name: column.values for name, column in found.items()} | {GIVEN: given}
+    part = Part(bind(model, form, arrays, request), {}, arrays, np.zeros(1, int))
+    task = Task(request, (part,), None, labels_of(found) | dict(labels or {}))
+    return (task if data is None or n is None else resized(task, n)), seen
+
+
+def resized(task: Task, n: int) -> Task:
+    """The same design with `n` rows, taken in turn."""
+    objective = task.objective
+    rows = np.arange(check_count("n", n)) % objective.n_rows
+    arrays = task.inputs()
+    arrays |= {name: arrays[name][rows] for name in (*objective.rows, WEIGHTS) if name in arrays}
+    part = Part(objective.with_rows(n), {}, arrays, np.zeros(1, int))
+    return Task(task.request, (part,), None, task.labels)
+
+
+def check_values(task: Task, ignore: Sequence[str] = ()) -> None:
+    """Refuse gaps and indices out of range, which would otherwise be clamped without a word."""
+    if is_traced() or task.count is not None:
+        return
+    objective, inputs = task.objective, task.inputs()
+    inputs |= {name: np.zeros_like(inputs[name]) for name in ignore}
+    inputs[GIVEN] = np.asarray(inputs[GIVEN])
+    indexed = any(kind is not float for _, kind in objective.form.layout)
+    finite = all(np.isfinite(inputs[name]).all() for name in objective.shapes)
+    if (indexed or not finite) and not objective.kernel(_usable, "once")(inputs):
+        raise diagnose.bad_values(objective, inputs)
+
+
+def _usable(objective: Objective, inputs: Inputs) -> jax.Array:
+    return objective.usable(objective.start(inputs), inputs)
+
+
+_ABSENT = object()
+
+
+def _prepared(model: Model, data: Any) -> dict[str, Any]:
+    try:
+        return columns.split(model.prepare(data))
+    except (KeyError, ValueError):
+        raws, name = columns.split(data), observed_column(model)
+        if name in raws or name == ARRAY:
+            raise
+        # Preparing may need the observed column, even though nothing after it does.
+        with suppress(KeyError, ValueError):
+            given = native(raws)
+            rows = max(len(each) for each in given.values() if np.ndim(each))
+            filled = model.prepare(given | {name: np.zeros(rows)})
+            return columns.split(filled) | {name: _ABSENT}
+        raise
+
+
+def native(raws: Mapping[str, Any]) -> dict[str, Any]:
+    """The columns as the user holds them."""
+    if columns.is_table(table := raws.get(ARRAY)):
+        assert table is not None
+        return {str(name): table.get_column(name).to_native() for name in table.columns}
+    return dict(raws)
+
+
+def _shape(model: Model, raws: Mapping[str, Any], n: int | None) -> tuple[int, ...]:
+    """That of the observed values: the distribution's own, with rows added if it has none."""
+    if model.observed is None:
+        return (n or 1,)
+    name, shapes = observed_column(model), []
+    p = {name: jax.ShapeDtypeStruct(shape, float) for name, shape in model.entries.shapes}
+
+    def trace(view: Any) -> None:
+        view if name == ARRAY else view[name]
+        values = Namespace({name: jnp.ones(p[name].shape) for name in p})
+        found = model.log_density(values, view)
+        if not hasattr(found, "batch_shape"):
+            model.terms(values, view)  # which says what is wrong
+        shapes.append((found.batch_shape, found.event_shape))
+
+    lengths = [shape[0] for name in raws if name != ARRAY and (shape := _known(name, raws[name]))]
+    rows = max(lengths, key=lengths.count) if lengths else n or 1
+    layout = discover(trace, {**raws, name: np.full(rows, _STAND_IN)}, lambda _: False)
+    batch, event = shapes[-1]
+    if batch and len(layout) > 1 and batch[0] in lengths:
+        return batch + event
+    if batch and not lengths and n is None:
+        return batch + event
+    return (
+        *(batch if batch[:1] == (rows,) and _has_rows(model, batch) else (rows, *batch)),
+        *event,
+    )
+
+
+def _has_rows(model: Model, batch: tuple[int, ...]) -> bool:
+    """Whether a first axis as long as the data is theirs, rather than a parameter's."""
+    return all(shape != batch for _, shape in model.entries.shapes)
+
+
+def _known(name: str, raw: Any) -> tuple[int, ...]:
+    with suppress(DataError):
+        return tuple(columns.read(name, raw).values.shape)
+    return ()
+
+
+def _request(model: Model, params: Any, fixed: Fixed) -> Request:
+    if params is not None and not isinstance(params, Mapping):
+        example = f"{{{next(iter(model.params))!r}: 1.0}}"
+        raise ModelError(f"The parameters must map names to values, such as {example}.")
+    if fixed is not None and not isinstance(fixed, Mapping):
+        flat = outline(model, (), Request(init=params), None)[1]
+        labels = [fixed] if isinstance(fixed, str) else fixed
+        fixed = {label: flat[model.entries.locate(label)[1]] for label in labels}
+    return Request(init=params, fixed=fixed)

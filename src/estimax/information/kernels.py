@@ -1,0 +1,217 @@
+"""The Fisher information as pure functions, over the independent entries on the declared scale."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array, lax
+
+from estimax.model import simulation
+from estimax.model.distributions import bounds, unwrapped
+from estimax.model.namespace import Namespace
+from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.model.quadrature import integrate
+from estimax.program.flat import rewrite
+from estimax.program.rules import QUICK_TO_COMPILE
+from estimax.solve.newton import off_round_numbers
+
+# One-parameter exponential families in y itself: the information about the mean is 1 / variance.
+_LINEAR = (
+    *(dist.Poisson, dist.Exponential, dist.BernoulliProbs, dist.BernoulliLogits),
+    *(dist.BinomialProbs, dist.BinomialLogits, dist.GeometricProbs, dist.GeometricLogits),
+)
+_CELLS = (dist.CategoricalProbs, dist.CategoricalLogits)
+_CELLS += (dist.MultinomialProbs, dist.MultinomialLogits)  # type: ignore[assignment]
+_KNOWN = (*_LINEAR, *_CELLS, dist.Normal, dist.LogNormal, dist.MultivariateNormal)
+
+
+class Measured(NamedTuple):
+    matrix: Array
+    error: Array  # the Monte Carlo error of each element
+    mass: Array  # what the density integrates to, where that is furthest from one
+    irregular: Array  # for each entry: the support moves with it, or its mean score is not zero
+
+
+class _Point:
+    """Functions of the parameters, differentiated at the given values."""
+
+    def __init__(self, objective: Objective, inputs: Inputs) -> None:
+        self.objective, self.inputs, given = objective, inputs, inputs[GIVEN]
+        exact = given[np.flatnonzero(objective.space.independent())]
+        # Off a tie, but not off a bound.
+        self.values = jnp.where(exact == 0, off_round_numbers(exact), exact)
+        self.p = self.at(self.values)
+
+    def at(self, values: Array) -> Namespace:
+        return self.objective.space.complete(values, self.inputs[GIVEN])
+
+    def slopes(self, function: Callable[[Namespace], Any]) -> Any:
+        return jax.jacfwd(lambda values: function(self.at(values)))(self.values)
+
+    def distribution(self, p: Namespace) -> Any:
+        return simulation.distribution(self.objective, p, self.inputs)
+
+    def weights(self, shape: tuple[int, ...]) -> Array:
+        """Each row's weight, spread over an array with that first axis."""
+        if WEIGHTS not in self.inputs:
+            return jnp.ones(shape)
+        weights = self.inputs[WEIGHTS]
+        weights = weights * self.objective.n_obs(self.inputs) / jnp.sum(weights)
+        return jnp.broadcast_to(weights.reshape(-1, *[1] * (len(shape) - 1)), shape)
+
+    def moves_support(self) -> Array:
+        if self.objective.model.observed is None:
+            return jnp.zeros(len(self.values), bool)
+
+        def ends(p: Namespace) -> Array:
+            found = self.objective.model.log_density(p, self.objective.view(self.inputs))
+            return jnp.concatenate([jnp.ravel(end).astype(float) for end in bounds(found)])
+
+        return jnp.any(jnp.abs(self.slopes(ends)) > 0, axis=0)
+
+    def exact(self, matrix: Array) -> Measured:
+        matrix = (matrix + matrix.T) / 2
+        return Measured(matrix, jnp.zeros_like(matrix), jnp.ones(()), self.moves_support())
+
+
+def _outer(scores: Array, weights: Array) -> Array:
+    scores, weights = scores.reshape(-1, scores.shape[-1]), weights.reshape(-1, 1)
+    return (weights * scores).T @ scores
+
+
+def observed(objective: Objective, inputs: Inputs) -> Measured:
+    point = _Point(objective, inputs)
+
+    def total(values: Array) -> Array:
+        return objective.log_likelihood(point.at(values), inputs)
+
+    hessian = rewrite(jax.hessian(total), QUICK_TO_COMPILE, differentiable=True)(point.values)
+    return point.exact(jnp.where(jnp.isfinite(total(point.values)), -hessian, np.nan))
+
+
+def outer_product(objective: Objective, inputs: Inputs) -> Measured:
+    point = _Point(objective, inputs)
+    scores = point.slopes(lambda p: objective.terms(p, inputs))
+    possible = jnp.isfinite(objective.log_likelihood(point.p, inputs))
+    return point.exact(jnp.where(possible, _outer(scores, point.weights(scores.shape[:1])), np.nan))
+
+
+def closed_form(objective: Objective, inputs: Inputs) -> Measured:
+    point = _Point(objective, inputs)
+    here = point.distribution(point.p)
+    slopes = point.slopes(lambda p: _whitened(unwrapped(point.distribution(p)), unwrapped(here)))
+    shape = (*here.shape()[: len(here.shape()) - unwrapped(here).event_dim], slopes.shape[-2])
+    slopes = jnp.broadcast_to(slopes, (*shape, len(point.values)))
+    allowed = ~jnp.any(jnp.isnan(simulation.elementwise(objective, point.p, inputs)(_some(here))))
+    return point.exact(jnp.where(allowed, _outer(slopes, point.weights(shape)), np.nan))
+
+
+def _some(distribution: Any) -> Array:
+    return distribution.support.feasible_like(jnp.zeros(distribution.shape())).astype(
+        int if isinstance(unwrapped(distribution), _CELLS) else float
+    )
+
+
+def _whitened(q: Any, here: Any) -> Array:
+    """Features of `q`, along a last axis, whose Jacobian at `here` is a root of the information."""
+
+    def per_root(values: Any, variance: Any) -> Array:
+        # No variance and no slope is no information; with a slope it is as good as infinite.
+        return values * lax.rsqrt(jnp.where(variance == 0, 1e-300, variance))
+
+    if isinstance(q, _LINEAR):
+        return per_root(q.mean, here.variance)[..., None]
+    if isinstance(q, _CELLS):
+        count = jnp.asarray(getattr(here, "total_count", 1), float)[..., None]
+        return jnp.sqrt(count) * per_root(q.probs, here.probs)
+    if isinstance(q, dist.MultivariateNormal):
+        root = jnp.linalg.inv(here.scale_tril)
+        location = jnp.einsum("...ij,...j->...i", root, q.loc)
+        spread = root @ q.covariance_matrix @ root.mT / np.sqrt(2)
+        spread = spread.reshape(*spread.shape[:-2], -1)
+        spread = jnp.broadcast_to(spread, (*location.shape[:-1], spread.shape[-1]))
+        return jnp.concatenate([location, spread], axis=-1)
+    features = q.loc / here.scale, np.sqrt(2) * q.scale / here.scale
+    return jnp.stack(jnp.broadcast_arrays(*features), axis=-1)
+
+
+def quadrature(objective: Objective, inputs: Inputs) -> Measured:
+    """By a sum for counts and an integral otherwise."""
+    point = _Point(objective, inputs)
+    rule = simulation.rule(objective, point.p, inputs)
+    assert rule is not None
+    shape = rule.nodes.shape[2:]
+    weights = point.weights(shape) if shape else objective.n_obs(inputs)
+    log_f = simulation.elementwise(objective, point.p, inputs)
+    # A shape that lacks its constant would overflow, and its constant matters nowhere else.
+    offset = 0.0 if shape else lax.stop_gradient(jnp.nanmax(_finite(log_f, rule)))
+
+    def moments(y: Array, mass: Array) -> tuple[Array, Array, Array]:
+        scores = point.slopes(lambda p: simulation.elementwise(objective, p, inputs)(y))
+        mean = jnp.tensordot(mass * weights, scores, mass.ndim)
+        return mass, mean, _outer(scores, mass * weights)
+
+    mass, mean, matrix = integrate(rule, lambda y: log_f(y) - offset, moments)
+    if not shape:
+        mean, matrix, mass = mean / mass, matrix / mass, mass * jnp.exp(offset)
+    found = point.exact(matrix)
+    drifts = mean**2 > 1e-7 * jnp.diag(matrix) * jnp.sum(weights)
+    worst = jnp.ravel(mass)[jnp.argmax(jnp.abs(mass - 1))]
+    return found._replace(mass=worst, irregular=found.irregular | drifts)
+
+
+def _finite(log_f: Any, rule: Any) -> Array:
+    heights = jax.vmap(log_f)(rule.nodes.ravel()) + rule.log_weights.ravel()
+    return jnp.where(jnp.isfinite(heights), heights, np.nan)
+
+
+class MonteCarlo(NamedTuple):
+    """The variance of the score over simulated data; row by row, if those are `independent`."""
+
+    draws: int
+    independent: bool
+
+    def __call__(self, objective: Objective, inputs: Inputs, key: Array) -> Measured:
+        point = _Point(objective, inputs)
+        draw = simulation.sampler(objective, *lax.stop_gradient((point.p, inputs)))
+
+        def one(key: Array) -> tuple[Array, Array]:
+            data = inputs | simulation.as_floats(draw(key))
+
+            def terms(p: Namespace) -> Array:
+                if self.independent:
+                    return objective.terms(p, data)
+                return objective.log_likelihood(p, data)[None]
+
+            scores, log_density = point.slopes(terms), terms(point.p)
+            # A factor of one, which carries the derivative of the data's own probability.
+            weights = jnp.exp(log_density - lax.stop_gradient(log_density))
+            weights *= point.weights(weights.shape) if self.independent else 1
+            return weights @ scores, _outer(scores, weights)
+
+        width = int(np.clip(2**18 // (objective.size * len(point.values)), 1, self.draws))
+        means, matrices = lax.map(one, jax.random.split(key, self.draws), batch_size=width)
+        found = point.exact(jnp.mean(matrices, axis=0))
+        drifts = jnp.mean(means, axis=0) ** 2 > 36 * jnp.diag(found.matrix) / self.draws
+        error = jnp.std(lax.stop_gradient(matrices), axis=0, ddof=1) / np.sqrt(self.draws)
+        return found._replace(error=error, irregular=found.irregular | drifts)
+
+
+def best_method(objective: Objective) -> str:
+    """How the expected information of a model that can simulate is found."""
+    route = simulation.route(objective)
+    if route != "distribution":
+        return "quadrature" if route == "support" else "Monte Carlo"
+    methods = []
+
+    def look(inputs: Inputs) -> None:
+        found = simulation.distribution(objective, _Point(objective, inputs).p, inputs)
+        scalar = "sum" if found.is_discrete else "quadrature"
+        known = type(unwrapped(found)) in _KNOWN
+        methods.append("closed form" if known else "Monte Carlo" if found.event_dim else scalar)
+
+    jax.eval_shape(look, dict(objective.example()))
+    return methods[0]

@@ -1,0 +1,116 @@
+"""Synthetic data from a model or a fit."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from estimax.errors import ModelError, check_count
+from estimax.execute.devices import is_traced
+from estimax.information.design import check_values, design, native, resized
+from estimax.model import columns, simulation
+from estimax.model.columns import ARRAY, SEPARATOR
+from estimax.model.model import Model
+from estimax.model.objective import GIVEN, Inputs, Objective
+from estimax.model.seeds import Seed, as_key
+from estimax.model.space import assign
+from estimax.model.task import Task
+from estimax.results.fit import Fit, array_module
+
+
+def simulate(
+    model: Model | Fit,
+    params: Mapping[str, Any] | None = None,
+    data: Any = None,
+    *,
+    n: int | None = None,
+    replications: int | None = None,
+    seed: Seed = 0,
+) -> Any:
+    """Draw data from a model at given parameters, or from a fit at its estimate.
+
+    Args:
+        model: A model that can simulate, or one fit of it.
+        params: The true values. A fit supplies its own.
+        data: The covariates, if the model has any; by default a fit's own. The observed column
+            may be left out.
+        n: The number of rows. With covariates, their rows are repeated up to it.
+        replications: Draw this many data sets, along a leading axis that suits `batch=True`.
+        seed: An integer or a JAX key.
+
+    Returns:
+        An array if the model reads one, and otherwise a dictionary of its columns.
+
+    Example:
+        >>> normal = ex.Model(lambda p, y: dist.Normal(p.mu, 1), {"mu": ex.Real()}, observed=True)
+        >>> ex.simulate(normal, {"mu": 3.0}, n=50, replications=200).shape
+        (200, 50)
+    """
+    if isinstance(model, Fit):
+        task = fitted_design(model, params, data, n)
+    elif params is None:
+        raise ModelError("Give the true parameter values as the second argument, or pass a fit.")
+    else:
+        task = design(model, params, data, n)[0]
+    simulation.require_simulation(task.objective, "ex.simulate")
+    if data is None and n is None and isinstance(model, Model) and task.objective.n_rows == 1:
+        raise ModelError("Say how many observations to draw, with n= or with data=.")
+    count = None if replications is None else check_count("replications", replications)
+    drawn = draw_data(task, as_key(seed), count or 1)
+    check_values(task, list(drawn))
+    found = {name: task.arrays[name] for name in task.objective.shapes}
+    if count is None:
+        if data is not None and n is None and ARRAY not in found:
+            found |= native(columns.split(data))  # which `prepare` may need again
+        return nested(found | {name: values[0] for name, values in drawn.items()})
+    xp = array_module(next(iter(drawn.values())))
+    return nested({n: xp.broadcast_to(v, (count, *v.shape)) for n, v in found.items()} | drawn)
+
+
+def fitted_design(fit: Fit, params: Any, data: Any, n: int | None) -> Task:
+    if fit.batched:
+        raise ModelError("This takes one fit, not a batch. Choose a member, as in fits[0].")
+    params = fit.params if params is None else params
+    if data is not None or fit.source.fetch is None:
+        return design(fit.model, params, data, n, labels=fit.source.labels)[0]
+    entries = fit.outline.entries
+    given = assign(vars(fit.model.params), entries, {"params": params})[0]
+    task = fit.task().changed(np.where(np.isnan(given), fit.report.estimate, given))
+    return task if n is None else resized(task, n)
+
+
+def nested(flat: Mapping[str, Any]) -> Any:
+    """Columns by their flat names, in the form that a model reads."""
+    if ARRAY in flat:
+        return flat[ARRAY]
+    found: dict[str, Any] = {}
+    for name, values in flat.items():
+        *path, last = name.split(SEPARATOR)
+        level = found
+        for key in path:
+            level = level.setdefault(key, {})
+        level[last] = values
+    return found
+
+
+class _Draws(NamedTuple):
+    """Each data set has a key of its own, so it does not depend on how many are drawn."""
+
+    count: int
+
+    def __call__(self, objective: Objective, inputs: Inputs, key: Array, first: Array) -> Inputs:
+        draw = simulation.sampler(objective, objective.model.entries.split(inputs[GIVEN]), inputs)
+        return jax.vmap(lambda i: draw(jax.random.fold_in(key, i)))(first + np.arange(self.count))
+
+
+def draw_data(task: Task, key: Array, count: int, first: int = 0) -> Inputs:
+    """The random columns of `count` data sets, numbered from `first`."""
+    objective, inputs = task.objective, task.inputs()
+    if is_traced():
+        return objective.kernel(_Draws(count))(inputs, key, first)
+    size = 1 if count == 1 else int(np.clip(2**16 // objective.size, 1, 256))
+    kernel = objective.kernel(_Draws(size))
+    pieces = [kernel(inputs, key, np.int32(i)) for i in range(first, first + count, size)]
+    return {n: np.concatenate([np.asarray(p[n]) for p in pieces])[:count] for n in pieces[0]}
