@@ -267,12 +267,16 @@ def problems(seed=0):
     return [*sound(rng), *unsound(rng)]
 
 
-def is_right(problem, estimate, errors, log_likelihood):
-    """The estimate within a thousandth of its error, errors to 0.1%, and the value to 1e-6."""
-    right = problem.best is None or abs(log_likelihood - problem.best) < 1e-6
+def is_right(problem, estimate, errors, log_likelihood, loose=False):
+    """The estimate within a thousandth of its error, errors to 0.1%, and the value to 1e-6.
+
+    If `loose`: a twentieth, 5% and 1e-3.
+    """
+    share, gap = (0.05, 1e-3) if loose else (1e-3, 1e-6)
+    right = problem.best is None or abs(log_likelihood - problem.best) < gap
     if problem.estimate is not None:
         unit = 1e-6 if problem.errors is None else np.nan_to_num(problem.errors, nan=1e-6)
-        right &= np.all(np.abs(np.asarray(estimate) - problem.estimate) < 1e-3 * unit)
+        right &= np.all(np.abs(np.asarray(estimate) - problem.estimate) < share * unit)
     if problem.errors is not None:
-        right &= np.allclose(errors, problem.errors, rtol=1e-3, atol=0, equal_nan=True)
+        right &= np.allclose(errors, problem.errors, rtol=share, atol=0, equal_nan=True)
     return bool(right)

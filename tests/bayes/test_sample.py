@@ -91,7 +91,10 @@ def test_simplex_and_fixed_values():
 def test_sampler_starts_inside_the_support(init):
     model = ex.Model(lambda p, y: dist.Uniform(0, p.theta), {"theta": ex.Positive()}, observed=True)
     draws = ex.sample(model, [131, 118, 176, 124, 149], init=init, draws=4000).draws.theta
-    matches(1.0 * (draws < 209.30045), 0.5, 0.5)
+    below = 1.0 * (draws < 209.30045)
+    size = array_stats.ess(below, 0, 1, method="mean")
+    assert size > 400
+    assert abs(below.mean() - 0.5) < 4 * 0.5 / np.sqrt(size)
 
 
 def test_centred_funnel_is_flagged():

@@ -201,7 +201,7 @@ def _bridge(task: Task, posterior: Posterior, rng: np.random.Generator) -> tuple
         variance = outward.var() / outward.mean() ** 2 / len(outward)
         if inward.var() > 0:
             variance += inward.var() / inward.mean() ** 2 / effective_size(inward.reshape(chains, -1))
-        return value + math.log(_PROPOSALS), variance
+        return value, variance
 
     values, variances = np.array([one(*halves), one(*halves[::-1])]).T
     # The halves share draws through their proposals, so their errors are not taken to cancel.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_RANK = 24
+_RANK = 12
 
 
 class Metric(NamedTuple):

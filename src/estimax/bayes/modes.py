@@ -129,13 +129,13 @@ def _sparse(objective: Objective, inputs: Inputs, start: Array) -> Modes:
         return objective(x, inputs)
 
     def scale_at(x: Array) -> Array:
-        return lbfgs.equilibrate(lbfgs.curvature_product(density, x)[1], len(x))
+        scale = lbfgs.equilibrate(lbfgs.curvature_product(density, x)[1], len(x))
+        return jnp.where(objective.space.ends.logarithmic, jnp.minimum(scale, 1), scale)
 
     origin = newton.off_round_numbers(_origin(objective, inputs, start))
-    scale = scale_at(origin)
-    x = lbfgs.ascend(density, origin, scale, 1e-3, steps=100)
+    x = lbfgs.ascend(density, origin, scale_at(origin), 1e-3, steps=100)
     # A scale that keeps shrinking marks a funnel, whose tip is no place to start.
     gradient = jax.grad(density)(x)
     funnel = jnp.any(objective.space.ends.logarithmic & (x < origin - 1) & (gradient < -1))
     x = jnp.where(funnel, origin, x)
-    return Modes(x[None], jnp.zeros((1, 0, 0)), jnp.full(1, -np.inf), scale, density(x))
+    return Modes(x[None], jnp.zeros((1, 0, 0)), jnp.full(1, -np.inf), scale_at(x), density(x))

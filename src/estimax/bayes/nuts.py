@@ -35,7 +35,7 @@ class Orders(NamedTuple):
 
 class Chain(NamedTuple):
     x: Any
-    kick: Any  # a whitened offset from x to start at, shortened until the density is finite
+    kick: Any  # a whitened offset from x to start at, shortened until the density there is fair
     step_size: Any
     key: Any
 
@@ -102,16 +102,22 @@ def _walk(
     def kinetic(_: Any, momentum: Array) -> Array:
         return jnp.sum(momentum**2) / 2
 
-    def shorten(carry: tuple[IntegratorState, Array]) -> tuple[IntegratorState, Array]:
-        z = start.kick * jnp.where(carry[1] < 30, 0.5 ** carry[1], 0)
-        return IntegratorState(z, z, *evaluate(z)), carry[1] + 1
+    def shorten(carry: tuple[IntegratorState, Array, Array]) -> tuple[IntegratorState, Array, Array]:
+        """The first turn looks at the centre, to know how low a start is too low."""
+        _, limit, turn = carry
+        z = start.kick * jnp.where((turn > 0) & (turn < 30), 0.5 ** (turn - 1), 0)
+        energy, gradient = evaluate(z)
+        limit = jnp.where(turn == 0, energy + 20 + 4 * size, limit)
+        return IntegratorState(z, z, energy, gradient), limit, turn + 1
 
-    def outside(carry: tuple[IntegratorState, Array]) -> Array:
-        return ~jnp.isfinite(carry[0].potential_energy + jnp.sum(carry[0].z_grad)) & (carry[1] <= 30)
+    def outside(carry: tuple[IntegratorState, Array, Array]) -> Array:
+        state, limit, turn = carry
+        fine = (state.potential_energy <= limit) & jnp.isfinite(jnp.sum(state.z_grad))
+        return (turn < 2) | (~fine & (turn <= 30))
 
     zeros = jnp.zeros(size)
-    nowhere = IntegratorState(zeros, zeros, zeros[0] + np.inf, zeros)
-    first = lax.while_loop(outside, shorten, (nowhere, zeros[0]))[0]
+    nowhere = IntegratorState(zeros, zeros, zeros[0], zeros)
+    first = lax.while_loop(outside, shorten, (nowhere, zeros[0], zeros[0]))[0]
     leapfrog = velocity_verlet(potential, kinetic)[1]
     momentum_key, tree_key = jax.random.split(jax.random.wrap_key_data(start.key))
     momenta = jax.random.normal(momentum_key, (length, size))

@@ -16,6 +16,7 @@ from estimax.results.trust import MOST_DIVERGENT
 
 _FIRST = ((25, 5), (35, 6), (60, 8))  # the length and the greatest tree depth of early windows
 _LATER, _LAST = (150, 150, 200, 200), 80
+_HARD_EDGE = 0.1  # this share of divergences means a wall, which smaller steps do not help
 _STEP, _DIVERGING = STATS.index("step_size"), STATS.index("diverging")
 
 
@@ -65,7 +66,8 @@ class Chains:
         """The draws. A member that diverges takes smaller steps and draws afresh, if it may."""
         record = self._run(self._controls.draws, self._alive, MOST_DEPTH, rate=0.0)
         while self._controls.target_accept is None:
-            diverged = record.stats[..., _DIVERGING].mean(axis=(1, 2)) > MOST_DIVERGENT
+            share = record.stats[..., _DIVERGING].mean(axis=(1, 2))
+            diverged = (share > MOST_DIVERGENT) & (share < _HARD_EDGE)
             if not (again := diverged & (self._target < 0.975)).any():
                 break
             self._target = np.where(again, 1 - np.maximum((1 - self._target) / 3, 0.01), self._target)
@@ -113,11 +115,12 @@ class Chains:
         new, change, mismatch = metrics.refine(old, centred(x), centred(gradient))
         self._metric = jax.tree.map(lambda whole, part: _with_rows(whole, chosen, part), self._metric, new)
         # Once the step has settled, a divergence is the posterior's doing.
-        diverged = stats[chosen, :, stats.shape[2] // 4 :, _DIVERGING].any(axis=(1, 2)) & late
+        share = stats[chosen, :, stats.shape[2] // 4 :, _DIVERGING].mean(axis=(1, 2))
+        diverged = (share > 0) & (share < _HARD_EDGE) & late
         if self._controls.target_accept is None:
             target = self._target[chosen]
             # The further from Gaussian, the more the curvature varies from place to place.
-            target = np.maximum(target, 0.8 + np.minimum(0.4 * mismatch, 0.12) * late)
+            target = np.maximum(target, 0.8 + np.minimum(0.4 * mismatch, 0.12) * (late & (share < _HARD_EDGE)))
             diverged &= target < 0.93
             self._target = _with_rows(self._target, chosen, np.where(diverged, (1 + target) / 2, target))
         unsettled[chosen] = (change > 0.5) | diverged | ((mismatch > 0.1) & (not late))

@@ -63,10 +63,12 @@ def from_numpyro(function: Callable[..., Any], data: Any) -> Model:
     blanks = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in example.items()}
 
     def sites(p: Any, view: Any, **substitute: Any) -> dict[str, Any]:
-        given = handlers.substitute(function, **substitute or {"data": {name: p[name] for name in p}})
+        given = handlers.substitute(
+            handlers.seed(function, 0), **substitute or {"data": {name: p[name] for name in p}}
+        )
         args = (view,) if names == [columns.ARRAY] else ()
         kwargs = constants | ({} if args else {name: view[name] for name in names})
-        trace = handlers.trace(handlers.seed(given, 0)).get_trace(*args, **kwargs)
+        trace = handlers.trace(given).get_trace(*args, **kwargs)
         if any(site["type"] == "param" for site in trace.values()):
             raise ModelError("numpyro.param is not supported. Make it a sample site with a prior.")
         return {name: site for name, site in trace.items() if site["type"] == "sample"}

@@ -1,0 +1,48 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy import special
+from scipy import special as sp
+from support import close
+
+from estimax.program.flat import rewrite
+from estimax.program.hoist import Hoisted
+from estimax.program.incomplete import DIFFERENCED
+from estimax.program.rules import FAST, QUICK_TO_COMPILE
+
+X = np.r_[np.geomspace(1e-30, 1e30, 997), np.linspace(0.01, 20, 999), 1 + np.geomspace(1e-15, 0.1, 50)]
+
+
+@pytest.mark.parametrize(
+    ("function", "exact", "x", "atol"),
+    [
+        (jnp.log, np.log, np.r_[X, 1e300, 1e-300, 0, -1, np.inf, np.nan], 0),
+        (jnp.log1p, np.log1p, np.r_[X, -X[X < 1], 0, -1, -2, np.inf], 0),
+        (special.gammaln, sp.gammaln, X, 1e-14),
+        (special.digamma, sp.digamma, X, 3e-15),
+        (jax.vmap(jax.grad(special.digamma)), lambda x: sp.polygamma(1, x), X, 0),
+    ],
+)
+def test_fast_functions_are_accurate(function, exact, x, atol):
+    with np.errstate(all="ignore"):
+        close(jax.jit(rewrite(function, FAST))(x), exact(x), 1e-14, atol)
+
+
+def test_negative_arguments_are_right_or_nan():
+    x, trigamma = np.array([-0.5, -7.3]), jax.vmap(jax.grad(special.digamma))
+    close(rewrite(trigamma, QUICK_TO_COMPILE)(x), sp.zeta(2, x), 1e-12)
+    assert np.isnan(rewrite(special.gammaln, FAST)(x)).all()
+
+
+def test_incomplete_beta_in_its_shape():
+    function = rewrite(lambda a: special.betainc(a, 1.0, 0.3), DIFFERENCED, differentiable=True)
+    close(jax.jit(jax.hessian(function))(2.5), 0.3**2.5 * np.log(0.3) ** 2, 1e-8)
+
+
+def test_work_on_the_data_is_hoisted():
+    x, y = np.float64(2), np.array([1.0, 3.0])
+    hoisted = Hoisted(lambda x, own, shared: jnp.sum(x * jnp.log(own)) + shared, x, y, x, {})
+    stored = hoisted.store_own(y, x)
+    close(stored, [np.log(y)])
+    close(hoisted(x, stored, hoisted.store_shared(x)), 2 * np.log(3) + 2)
