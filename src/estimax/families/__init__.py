@@ -1,1 +1,36 @@
-__all__: list[str] = []
+"""Ready-made models, the blocks that combine them, and methods for latent variables."""
+
+# ruff: noqa: F401
+from estimax.families.adapter import from_distribution
+from estimax.families.continuous import (
+    beta,
+    exponential,
+    gamma,
+    generalized_extreme_value,
+    laplace,
+    log_normal,
+    multivariate_normal,
+    normal,
+    student_t,
+    weibull,
+)
+from estimax.families.counting import binned, extended
+from estimax.families.discrete import bernoulli, binomial, categorical, negative_binomial, poisson
+from estimax.families.expectation import MixtureFit, em
+from estimax.families.inflation import zero_inflated
+from estimax.families.latent import marginalize, random_effects
+from estimax.families.limits import censored, truncated
+from estimax.families.mixtures import mixture
+from estimax.families.regressions import (
+    linear_regression,
+    logistic_regression,
+    multinomial_regression,
+    negative_binomial_regression,
+    poisson_regression,
+    regression,
+)
+from estimax.families.shapes import normalized
+from estimax.families.simultaneous import joint
+
+# Only the verbs: the family `laplace` must not hide the approximation `ex.laplace`.
+__all__ = ["em", "joint", "marginalize"]

@@ -1,0 +1,201 @@
+"""What the ready-made models share, and what lets one model be built from another."""
+
+import copy
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from estimax.errors import DataError, ModelError
+from estimax.model import columns
+from estimax.model.layout import View
+from estimax.model.model import Model, check_model
+from estimax.model.namespace import Namespace
+from estimax.model.parameters import Parameter
+from estimax.model.simulation import sampler
+from estimax.model.task import Request, bind, outline
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Observed = str | bool
+Kinds = dict[str, Parameter]
+
+_MOST_REMEMBERED = 32  # models for each function; the oldest goes first, with its compiled code
+
+
+class Centre(NamedTuple):
+    """A family in terms of its mean, where that is not simply its first parameter."""
+
+    kinds: Kinds  # the mean first
+    replaces: tuple[str, ...]
+    convert: Callable[[Any], dict[str, Array]]
+
+
+class Family(Model):
+    """A model that may transform its data on the host, and knows how a regression enters it."""
+
+    centre: Centre | None
+    _prepare: Callable[[Any], Any] | None
+
+    def __init__(
+        self,
+        log_density: Callable[..., Any],
+        params: Mapping[str, Parameter],
+        *,
+        prepare: Callable[[Any], Any] | None = None,
+        centre: Centre | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(log_density, params, **options)
+        vars(self).update(centre=centre, _prepare=prepare)
+
+    def prepare(self, data: Any) -> Any:
+        return data if self._prepare is None else self._prepare(data)
+
+
+def remembered(build: Callable[P, T]) -> Callable[P, T]:
+    """Return the same model for the same arguments, since compiled code lives on the model."""
+    known: dict[Hashable, T] = {}
+
+    @functools.wraps(build)
+    def recall(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            found = known.pop(key := _frozen((args, kwargs)), None)
+        except TypeError:  # an argument that cannot be hashed
+            return build(*args, **kwargs)
+        known[key] = build(*args, **kwargs) if found is None else found
+        if len(known) > _MOST_REMEMBERED:
+            del known[next(iter(known))]
+        return known[key]
+
+    return recall
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict, *((name, _frozen(value[name])) for name in value)
+    if isinstance(value, np.ndarray):
+        return _frozen(value.tolist())
+    if isinstance(value, list | tuple):
+        return tuple, *map(_frozen, value)
+    return type(value), value
+
+
+def response(observed: Any, data: Any) -> Array:
+    return data if observed is True else data[observed]
+
+
+def with_response(observed: Any, data: Any, values: Array) -> Any:
+    """`data` as a model with this `observed` would see it, if it had observed `values`."""
+    if observed is True:
+        return values
+    names = tuple(dict.fromkeys([*data, observed]))
+    return View(names, lambda name: values if name == observed else data[name])
+
+
+def number_or_column(value: Any, data: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not isinstance(data, Mapping):
+        raise DataError(
+            f"The model reads the column {value!r}, but the data are one array. Pass a table, "
+            'and give the family observed="column".'
+        )
+    return data[value]
+
+
+def changed(kind: Parameter, **attributes: Any) -> Parameter:
+    kind = copy.copy(kind)
+    vars(kind).update(attributes)
+    return kind
+
+
+def started_on(kinds: Mapping[str, Parameter], select: Callable[[Any], Any]) -> Kinds:
+    """`kinds`, with each start that reads the data reading `select(data)` instead."""
+
+    def moved(kind: Parameter) -> Parameter:
+        if not callable(kind.init):
+            return kind
+        return changed(kind, init=lambda data: kind.init(select(data)))
+
+    return {name: moved(kinds[name]) for name in kinds}
+
+
+def started_by(kinds: Kinds, start: Callable[[Array], tuple[Any, ...]], observed: Any) -> Kinds:
+    """`kinds`, each starting from its place in `start(observed values)`."""
+
+    def entry(place: int) -> Callable[[Any], Any]:
+        return lambda data: start(jnp.asarray(response(observed, data), float))[place]
+
+    return {name: changed(kinds[name], init=entry(i)) for i, name in enumerate(kinds)}
+
+
+def family(
+    distribution: Callable[[Any, Any], Any],
+    kinds: Kinds,
+    start: Callable[[Array], tuple[Any, ...]],
+    observed: Observed,
+    **options: Any,
+) -> Family:
+    if observed is not True and not (isinstance(observed, str) and observed):
+        raise ModelError(f"observed must be True or a column's name, not {observed!r}.")
+    kinds = started_by(kinds, start, observed)
+    return Family(distribution, kinds, observed=observed, independent=True, **options)
+
+
+def require_distribution(model: Model, purpose: str) -> None:
+    check_model(model)
+    if model.observed is None:
+        raise ModelError(
+            f"{purpose} needs a model that returns a distribution: a family, or an ex.Model with "
+            "observed=. For a bare log-density on a range, use ex.families.normalized."
+        )
+
+
+def built_on(model: Model, log_density: Callable[..., Any], **changes: Any) -> Family:
+    """A model that is like `model` in whatever `changes` leaves out."""
+    like: dict[str, Any] = {
+        "params": model.params,
+        "priors": model.priors,
+        "observed": model.observed,
+        "independent": model.independent,
+        "prepare": model.prepare,
+        "centre": getattr(model, "centre", None),
+    }
+    return Family(log_density, **like | changes)
+
+
+def united(*groups: Mapping[str, Parameter]) -> Kinds:
+    kinds: Kinds = {}
+    for group in groups:
+        for name in group:
+            if name in kinds:
+                raise ModelError(f"Two parameters would be called {name!r}. Rename one of them.")
+            kinds[name] = group[name]
+    return kinds
+
+
+def extended_by(p: Namespace, values: Mapping[str, Any]) -> Namespace:
+    return Namespace({**vars(p), **values})
+
+
+def predictor_of(name: str) -> str:
+    """Where a regression leaves a parameter's logit or logarithm, which keeps more digits."""
+    return f"<{name}>"
+
+
+def can_simulate(model: Model) -> bool:
+    return any(way is not None for way in (model.observed, model.simulate, model.support))
+
+
+def drawn(model: Model, key: Array, p: Namespace, data: Any) -> Any:
+    """The random part of `data`, drawn afresh by a model that sits inside another."""
+    raws, request = columns.split(data), Request()
+    layout = model.layout(raws, lambda _: False)
+    inputs = {name: jnp.asarray(raws[name], float) for name, _ in layout}
+    objective = bind(model, outline(model, layout, request, None)[0], inputs, request)
+    found = sampler(objective, p, inputs)(key)
+    return found.get(columns.ARRAY, found)

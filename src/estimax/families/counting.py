@@ -1,0 +1,141 @@
+"""Likelihoods in which the number of events carries information: extended and binned."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import gammaln
+from numpyro.distributions import constraints
+
+from estimax.errors import DataError, ModelError
+from estimax.families import densities, mixtures, tails
+from estimax.families.base import (
+    Family,
+    changed,
+    remembered,
+    require_distribution,
+    response,
+    started_on,
+    united,
+    with_response,
+)
+from estimax.model.model import Model
+from estimax.model.namespace import Namespace
+from estimax.model.parameters import Positive
+
+_STAND_INS = 256  # values drawn from a histogram, from which the parameters start
+
+
+class Extended(Family):
+    """`intensity(p, data)` is a mixture whose weights are the `yields`."""
+
+    intensity: Callable[[Namespace, Any], mixtures.Mixed]
+    yields: tuple[str, ...]
+    events: Any  # what the components observe
+
+
+@remembered
+def extended(components: Model | Mapping[str, Model], *, shared: Sequence[str] = ()) -> Model:
+    """The extended likelihood: the number of events is Poisson, and each component has a yield.
+
+    The log-likelihood is `sum(log(sum(yield * density(x)))) - sum(yield)`. It is one total, and
+    the model cannot simulate because the number of rows is random; its `binned` form can.
+
+    Args:
+        components: Models by name, whose parameters are then called like `signal_loc` and
+            `signal_yield`. Or one model, which gains the parameter `"yield"`. Truncate each to
+            the range in which events were collected.
+        shared: Parameters that have one value for all components.
+    """
+    if isinstance(components, Model):
+        components, shared = {"": components}, ()
+    scopes = mixtures.component_scopes(components, shared, "An extended likelihood")
+    options = mixtures.common_options(scopes)
+    events, names = options["observed"], tuple(scopes.outer(part, "yield") for part in components)
+
+    def intensity(p: Namespace, data: Any) -> mixtures.Mixed:
+        yields = jnp.stack([p[name] for name in names])
+        return mixtures.Mixed(yields, mixtures.component_distributions(scopes, p, data))
+
+    def log_density(p: Namespace, data: Any) -> Array:
+        found = intensity(p, data)
+        return jnp.sum(found.log_prob(response(events, data))) - jnp.sum(found.weights)
+
+    share = Positive(init=lambda data: len(response(events, data)) / len(names))
+    kinds = united(dict.fromkeys(names, share), scopes.kinds())
+    options.update(observed=None, independent=False)
+    model = Extended(log_density, kinds, **options)
+    vars(model).update(intensity=intensity, yields=names, events=events)
+    return model
+
+
+@remembered
+def binned(model: Model, edges: Sequence[float]) -> Model:
+    """`model`, for a histogram. The data are the counts, and each bin's chance is its integral.
+
+    For an `extended` model the counts are independent and Poisson. For any other they are
+    multinomial, given their total and given that the values fell between the outer edges.
+
+    Args:
+        model: A continuous model of single numbers, with no predictors.
+        edges: One more than there are bins, increasing. The outer two may be infinite.
+    """
+    ends = np.asarray(edges, float)
+    if ends.ndim != 1 or len(ends) < 3 or not np.all(np.diff(ends) > 0):
+        raise ModelError("edges must be at least three increasing numbers.")
+    if not isinstance(model, Extended):
+        require_distribution(model, "Binning")
+    observed = model.events if isinstance(model, Extended) else model.observed
+
+    def log_chances(distribution: Any, data: Any) -> Array:
+        if response(observed, data).shape != (len(ends) - 1,):
+            raise DataError(
+                f"The data must be the counts in the {len(ends) - 1} bins, but they have shape "
+                f"{response(observed, data).shape}. Make them with np.histogram(values, edges)[0]."
+            )
+        if distribution.support.is_discrete:
+            raise ModelError("To fit counts of discrete values, pass them as frequency_weights=.")
+        lower, upper = tails.log_tails(distribution, ends)
+        return tails.log_between((lower[:-1], upper[:-1]), (lower[1:], upper[1:]))
+
+    def stand_ins(data: Any) -> Any:
+        finite = ends[np.isfinite(ends)]
+        shares = jnp.cumsum(jnp.pad(response(observed, data), (1, 0)))
+        levels = (np.arange(_STAND_INS) + 0.5) / _STAND_INS * shares[-1]
+        values = jnp.interp(levels, shares, np.clip(ends, finite[0], finite[-1]))
+        return with_response(observed, data, values)
+
+    kinds = started_on(model.params, stand_ins)
+    options: dict[str, Any] = {"priors": model.priors, "independent": False}
+    if isinstance(model, Extended):
+
+        def expected(p: Namespace, data: Any) -> Any:
+            found = model.intensity(p, data)
+            logs = found.weighted([log_chances(each, data) for each in found.components])
+            log_mean = tails.log_sum(logs)
+            return densities.Poisson(jnp.exp(log_mean), log_mean)
+
+        def share(data: Any) -> Array:
+            return jnp.sum(response(observed, data)) / len(model.yields)
+
+        kinds |= {name: changed(kinds[name], init=share) for name in model.yields}
+        return Model(expected, kinds, observed=observed, **options)
+
+    def conditional(p: Namespace, data: Any) -> Array:
+        return jax.nn.log_softmax(log_chances(model.log_density(p, data), data))
+
+    def log_density(p: Namespace, data: Any) -> Array:
+        counts = response(observed, data)
+        terms = counts * jnp.where(counts == 0, 0, conditional(p, data)) - gammaln(counts + 1)
+        whole = constraints.nonnegative_integer(counts)
+        return jnp.where(whole, terms, -np.inf) + gammaln(jnp.sum(counts * whole) + 1) / len(counts)
+
+    def simulate(key: Array, p: Namespace, data: Any) -> Any:
+        total = jnp.sum(response(observed, data))
+        counts = jax.random.multinomial(key, total, jnp.exp(conditional(p, data)))
+        return counts if observed is True else {observed: counts}
+
+    return Model(log_density, kinds, simulate=simulate, **options)

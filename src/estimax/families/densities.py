@@ -1,0 +1,250 @@
+"""The distributions that NumPyro lacks, or has in a form that is wrong at a limit or slow."""
+
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import gammaln
+from numpyro.distributions import constraints
+from scipy.special import zeta
+
+from estimax.errors import DataError
+
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
+_SHIFT = 8  # from here up, those terms reach double precision
+
+
+def _series(coefficients: Any, z: Array) -> Array:
+    total = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * z + coefficient
+    return total
+
+
+def _over_argument(function: Any, coefficients: list[float], t: Array) -> Array:
+    """`function(t) / t`, with every derivative right at zero."""
+    small = jnp.abs(t) < 0.01
+    far = jnp.where(small, 1, t)
+    return jnp.where(small, _series(coefficients, jnp.where(small, t, 0)), function(far) / far)
+
+
+def log1p_ratio(t: Array) -> Array:
+    return _over_argument(jnp.log1p, [(-1) ** k / (k + 1) for k in range(9)], t)
+
+
+def expm1_ratio(t: Array) -> Array:
+    return _over_argument(jnp.expm1, [1 / math.factorial(k + 1) for k in range(8)], t)
+
+
+def log_rising(y: Any, alpha: Array) -> Array:
+    """log(Γ(r + y) / (Γ(r) r^y)) for r = 1 / alpha. Unlike two `gammaln`, it is exact at 0."""
+    shifted = alpha / (1 + _SHIFT * alpha)
+    between = math.prod(1 + y * (alpha / (1 + j * alpha)) for j in range(_SHIFT))
+    t = shifted * y
+    tails = [r * _series(_STIRLING, r * r) for r in (shifted / (1 + t), shifted)]
+    stirling = log1p_ratio(t) * (y + (y - 0.5) * t) - y + tails[0] - tails[1]
+    return stirling + y * jnp.log1p(_SHIFT * alpha) - jnp.log(between)
+
+
+def _times(count: Any, log: Array) -> Array:
+    """What never happened costs nothing, even if it is impossible."""
+    return count * jnp.where(count == 0, 0, log)
+
+
+class Plain(dist.Distribution):
+    """A scalar distribution that is made of its `pytree_data_fields`, in that order."""
+
+    def __init__(self, *values: Any) -> None:
+        for name, value in zip(self.pytree_data_fields, values, strict=True):
+            setattr(self, name, value)
+        shapes = (getattr(value, "batch_shape", None) for value in values)
+        sizes = [np.shape(v) if s is None else s for v, s in zip(values, shapes, strict=True)]
+        super().__init__(jnp.broadcast_shapes(*sizes), validate_args=False)
+
+
+class Binomial(Plain):
+    """From the logarithms of both chances. NumPyro's has wrong gradients at a logit of 0."""
+
+    pytree_data_fields = ("total_count", "log_yes", "log_no")
+
+    @constraints.dependent_property(is_discrete=True, event_dim=0)
+    def support(self) -> Any:
+        return constraints.integer_interval(0, self.total_count)
+
+    def log_prob(self, value: Any) -> Array:
+        n = jnp.asarray(self.total_count, float)
+        ways = gammaln(n + 1) - gammaln(value + 1.0) - gammaln(n - value + 1)
+        found = ways + _times(value, self.log_yes) + _times(n - value, self.log_no)
+        return jnp.where(n % 1 == 0, found, np.nan)
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        n = jnp.asarray(self.total_count, float)
+        return jax.random.binomial(key, n, self.probs, self.shape(sample_shape)).astype(int)
+
+    @property
+    def probs(self) -> Array:
+        return jnp.broadcast_to(jnp.exp(self.log_yes), self.batch_shape)
+
+    @property
+    def mean(self) -> Array:
+        return self.total_count * self.probs
+
+    @property
+    def variance(self) -> Array:
+        return self.mean * jnp.exp(self.log_no)
+
+
+class Bernoulli(Binomial):
+    pytree_data_fields = Binomial.pytree_data_fields
+    support = constraints.boolean
+    has_enumerate_support = True
+
+    def log_prob(self, value: Any) -> Array:
+        return jnp.where(value == 1, self.log_yes, self.log_no)
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        return jax.random.bernoulli(key, self.probs, self.shape(sample_shape)).astype(int)
+
+    def enumerate_support(self, expand: bool = True) -> Array:
+        return dist.BernoulliProbs(self.probs, validate_args=False).enumerate_support(expand)
+
+
+class Categorical(dist.CategoricalLogits):
+    """From normalised logits. A comparison is quicker to differentiate than an index."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {"logits": constraints.dependent}
+
+    def log_prob(self, value: Any) -> Array:
+        logits = jnp.moveaxis(self.logits, -1, 0)
+        return sum(jnp.where(value == i, logit, 0) for i, logit in enumerate(logits))  # type: ignore[return-value]
+
+
+class Poisson(dist.Poisson):
+    """It takes the logarithm of the rate too, and has a slope at a rate of 0."""
+
+    pytree_data_fields = ("log_rate",)
+
+    def __init__(self, rate: Array, log_rate: Array | None = None) -> None:
+        super().__init__(rate, validate_args=False)
+        self.log_rate = log_rate
+
+    def log_prob(self, value: Any) -> Array:
+        return _counted(value, self.rate, self.log_rate) - self.rate
+
+
+def _counted(y: Any, mean: Array, log_mean: Array | None) -> Array:
+    """log(mean^y / y!)"""
+    if log_mean is None:
+        log_mean = jnp.where(mean == 0, -np.inf, jnp.log(jnp.where(mean == 0, 1, mean)))
+    return _times(y, log_mean) - gammaln(y + 1.0)
+
+
+class NegativeBinomial(Plain):
+    """With variance `rate + dispersion * rate**2`. At a dispersion of 0 it is the Poisson."""
+
+    pytree_data_fields = ("rate", "dispersion", "log_rate")
+    arg_constraints: ClassVar[dict[str, Any]] = {
+        "rate": constraints.nonnegative,
+        "dispersion": constraints.nonnegative,
+    }
+    support = constraints.nonnegative_integer
+
+    def log_prob(self, value: Any) -> Array:
+        excess = self.dispersion * self.rate
+        decay = (value * excess + self.rate) * log1p_ratio(excess)
+        counted = _counted(value, self.rate, self.log_rate)
+        return counted + log_rising(value, self.dispersion) - decay
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        first, second = jax.random.split(key)
+        size = 1 / jnp.maximum(self.dispersion, 1e-12)
+        factor = jax.random.gamma(first, size, self.shape(sample_shape)) / size
+        return jax.random.poisson(second, self.rate * factor)
+
+    @property
+    def mean(self) -> Array:
+        return jnp.broadcast_to(self.rate, self.batch_shape)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean * (1 + self.dispersion * self.rate)
+
+
+class StudentT(dist.StudentT):
+    """NumPyro's loses its digits as `df` grows, and then shows maxima that are only rounding."""
+
+    def log_prob(self, value: Any) -> Array:
+        z = (value - self.loc) / self.scale
+        constant = log_rising(0.5, 2 / self.df) - jnp.log(self.scale) - math.log(2 * math.pi) / 2
+        return constant - (self.df + 1) / 2 * jnp.log1p(z * z / self.df)
+
+
+class MultivariateNormal(dist.MultivariateNormal):
+    def log_prob(self, value: Any) -> Array:
+        if jnp.shape(value)[-1:] != self.event_shape:  # NumPyro would broadcast one column
+            raise DataError(
+                f"The observed values have shape {jnp.shape(value)}, but this family needs a row "
+                f"of {self.event_shape[0]} numbers for each observation."
+            )
+        return super().log_prob(value)
+
+
+class Beta(dist.Beta):
+    support = constraints.open_interval(0.0, 1.0)
+
+    def log_prob(self, value: Any) -> Array:
+        a, b = self.concentration1, self.concentration0
+        constant = gammaln(a + b) - gammaln(a) - gammaln(b)
+        return constant + (a - 1) * jnp.log(value) + (b - 1) * jnp.log1p(-value)
+
+
+class Weibull(dist.Weibull):
+    def log_prob(self, value: Any) -> Array:
+        log_value = jnp.log(value)
+        z = self.concentration * (log_value - jnp.log(self.scale))
+        return jnp.log(self.concentration) - log_value + z - jnp.exp(z)
+
+
+class ExtremeValue(Plain):
+    """The generalised extreme value distribution, smooth through Gumbel's at `xi` = 0."""
+
+    pytree_data_fields = ("loc", "scale", "xi")
+    arg_constraints: ClassVar[dict[str, Any]] = {"scale": constraints.positive}
+
+    @constraints.dependent_property(is_discrete=False, event_dim=0)
+    def support(self) -> Any:
+        end = self.loc - self.scale / jnp.where(self.xi == 0, 1, self.xi)
+        low, high = jnp.where(self.xi > 0, end, -np.inf), jnp.where(self.xi < 0, end, np.inf)
+        return constraints.open_interval(low, high)
+
+    def gumbel(self, value: Any) -> Array:
+        """The standard Gumbel variate at the same quantile, for a value inside the support."""
+        z = (value - self.loc) / self.scale
+        return z * log1p_ratio(jnp.where(self.xi * z > -1, self.xi * z, 0))
+
+    def log_prob(self, value: Any) -> Array:
+        g = self.gumbel(value)
+        found = -jnp.log(self.scale) - (1 + self.xi) * g - jnp.exp(-g)
+        return jnp.where(self.support(value), found, -np.inf)
+
+    def cdf(self, value: Any) -> Array:
+        return jnp.where(self.support(value), jnp.exp(-jnp.exp(-self.gumbel(value))), self.xi < 0)
+
+    def icdf(self, q: Any) -> Array:
+        return self._from_gumbel(-jnp.log(-jnp.log(q)))
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        return self._from_gumbel(jax.random.gumbel(key, self.shape(sample_shape)))
+
+    def _from_gumbel(self, g: Array) -> Array:
+        return self.loc + self.scale * g * expm1_ratio(self.xi * g)
+
+    @property
+    def mean(self) -> Array:
+        series = [np.euler_gamma, *(zeta(k) / k for k in range(2, 10))]
+        slope = _over_argument(lambda t: gammaln(1 - t), series, jnp.where(self.xi < 1, self.xi, 0))
+        return jnp.where(self.xi < 1, self._from_gumbel(slope), np.inf)

@@ -1,0 +1,192 @@
+"""The predictors of a regression: from a formula, from named columns or from one matrix."""
+
+import pickle
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from estimax.errors import DataError, ModelError, check_count, listed, optional, unknown
+from estimax.model import columns
+from estimax.model.columns import ARRAY, Column
+
+Predictors = str | Sequence[str] | int
+
+
+def raw_columns(data: Any) -> dict[str, Any]:
+    """A table's columns by name, still unread."""
+    raws = {name: raw for name, raw in columns.split(data).items() if name != ARRAY}
+    if not raws:
+        raise DataError("This model reads named columns, so pass a table or a mapping of arrays.")
+    return raws
+
+
+def column(name: str, raws: Mapping[str, Any]) -> Column:
+    if name not in raws:
+        raise unknown("column", name, raws)
+    return columns.read(name, raws[name])
+
+
+def labels_in(found: Column) -> tuple[Any, ...]:
+    """The labels that occur in a column, which may be plain numbers."""
+    values = np.asarray(found.values, float)
+    present = np.unique(values[~np.isnan(values)]).tolist()
+    if found.labels is None:
+        return tuple(int(value) if value % 1 == 0 else value for value in present)
+    return tuple(found.labels[int(code)] for code in present)
+
+
+def coded(name: str, raw: Any, labels: tuple[Any, ...]) -> Column:
+    """Classes as codes. Numbers stand for themselves if the labels are numbers, else for codes."""
+    found = columns.read(name, raw)
+    if labels and (found.labels is not None or not isinstance(labels[0], str)):
+        found = columns.recode(name, found, labels)
+    return found._replace(text=False)
+
+
+@dataclass(frozen=True)
+class Design:
+    """Equal designs build equal matrices, so that their models can share compiled code."""
+
+    names: tuple[str, ...]
+    intercept: bool
+    matrix: str | None = None  # the column that holds all the predictors, if one does
+    response: str | None = None
+    state: bytes = b""  # what the formula learnt from its table: levels, centres, knots
+    spec: Any = field(default=None, compare=False)
+    response_spec: Any = field(default=None, compare=False)
+
+    def values(self, data: Any) -> Array:
+        if self.matrix is None:
+            return jnp.stack([data[name] for name in self.names], axis=-1)
+        found = data[self.matrix]
+        if found.shape[1:] != (len(self.names),):
+            raise DataError(
+                f"The column {self.matrix!r} has shape {found.shape}, but the model needs a "
+                f"matrix with one row for each observation and {len(self.names)} columns."
+            )
+        return found
+
+    def added(self, raws: Mapping[str, Any]) -> dict[str, Any]:
+        """The columns that the formula makes. Simulated data may hold those and no others."""
+        made = {}
+        wanted = self.spec is not None and self.names
+        if wanted and (self.matrix not in raws or self.spec.required_variables <= set(raws)):
+            made[str(self.matrix)] = _evaluate(self.spec, raws)[:, int(self.intercept) :]
+        spec = self.response_spec
+        if spec is not None and self.response not in raws and spec.required_variables <= set(raws):
+            made[str(self.response)] = _evaluate(spec, raws)[:, 0]
+        return made
+
+
+def design_for(predictors: Predictors, data: Any, intercept: bool, role: str) -> Design:
+    if isinstance(predictors, str):
+        return _from_formula(predictors, data, intercept, role)
+    if np.ndim(predictors) == 0:
+        count = check_count("The number of predictors", predictors)
+        return Design(tuple(map(str, range(count))), intercept, "X")
+    return Design(tuple(map(str, predictors)), intercept)  # type: ignore[arg-type]
+
+
+def _from_formula(text: str, data: Any, intercept: bool, role: str) -> Design:
+    formulaic = optional("formulaic", "formula")
+    if data is None:
+        raise ModelError(
+            "A formula needs a table from which to learn its columns and levels. Pass the data "
+            "too, or give the predictors as a list of column names."
+        )
+    raws = raw_columns(data)
+    try:
+        formula = formulaic.Formula(text if intercept else f"{text} - 1")
+    except formulaic.errors.FormulaicError as error:
+        raise ModelError(f"The formula {text!r} cannot be read: {error}") from None
+    left, right = getattr(formula, "lhs", None), getattr(formula, "rhs", formula)
+    if not isinstance(right, formulaic.SimpleFormula):
+        raise ModelError(
+            f"The formula {text!r} has several parts. Give another parameter's predictors by its "
+            'name, as in zero="x", and a random intercept as groups="column".'
+        )
+    spec = _learn(right, raws)
+    response, response_spec = None, None
+    if left is not None:
+        if len(left) != 1:
+            raise ModelError(f"The formula {text!r} must have one response to the left of ~.")
+        response = str(left[0].factors[0].expr)
+        response_spec = None if response in raws else _learn(left, raws)
+        if response_spec is not None and len(response_spec.column_names) != 1:
+            raise ModelError(f"The response {response!r} makes several columns. Name it plainly.")
+    names = tuple(map(str, spec.column_names))
+    has_intercept = names[:1] == ("Intercept",)
+    learnt = [(each.transform_state, each.encoder_state) for each in (spec, response_spec) if each]
+    state = pickle.dumps((text, learnt))
+    matrix = f"predictors of {role}"
+    return Design(
+        names[has_intercept:], has_intercept, matrix, response, state, spec, response_spec
+    )
+
+
+def _learn(formula: Any, raws: Mapping[str, Any]) -> Any:
+    # Names that are not columns, such as `np` or `Treatment`, are formulaic's to resolve.
+    text = str(formula)
+    used = {str(name) for name in formula.required_variables} | {n for n in raws if n in text}
+    found = _apply(formula, _frame(sorted(used & set(raws), key=str), raws, False)[0], raws)
+    frame = _frame(sorted(found.model_spec.required_variables), raws)[0]
+    return _apply(formula, frame, raws).model_spec
+
+
+def _evaluate(spec: Any, raws: Mapping[str, Any]) -> np.ndarray:
+    """The matrix, with NaN in each row that has a gap; formulaic would code a gap as a level."""
+    frame, complete = _frame(sorted(spec.required_variables), raws)
+    found = np.asarray(_apply(spec, frame, raws), float)
+    if complete.all():
+        return np.ascontiguousarray(found)
+    matrix = np.full((len(complete), found.shape[1]), np.nan)
+    matrix[complete] = found
+    return matrix
+
+
+def _apply(formula: Any, frame: Any, raws: Mapping[str, Any]) -> Any:
+    errors = optional("formulaic", "formula").errors
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("error", errors.DataMismatchWarning)
+            return formula.get_model_matrix(frame, context={}, na_action="ignore", output="numpy")
+    except errors.DataMismatchWarning as error:
+        raise DataError(
+            f"The formula was built without some of these levels. {str(error).split('. ')[0]}. "
+            "Leave those rows out, or build the model from a table that has every level."
+        ) from None
+    except errors.FormulaicError as error:
+        raise DataError(
+            f"The formula failed: {error} The columns are {listed(raws, 20)}."
+        ) from None
+
+
+def _frame(names: Sequence[str], raws: Mapping[str, Any], drop: bool = True) -> tuple[Any, Any]:
+    """The named columns as a pandas frame, and which rows it has kept."""
+    pandas = optional("pandas", "formula")
+    found = {str(name): column(name, raws) for name in names}
+    shapes = {each.values.shape for each in found.values()}
+    if len(shapes) > 1 or any(len(shape) != 1 for shape in shapes):
+        sizes = listed(f"{name!r} has shape {each.values.shape}" for name, each in found.items())
+        raise DataError(f"A formula needs flat columns of one length, but {sizes}.")
+    complete = np.ones(shapes.pop() if shapes else 1, bool)
+    for each in found.values() if drop else ():
+        complete &= ~np.isnan(each.values[:])
+    if not complete.any():
+        raise DataError(f"No row has a value in each of the columns {listed(found)}.")
+
+    def series(each: Column) -> Any:
+        values = np.asarray(each.values)
+        values = values if complete.all() else values[complete]
+        if each.labels is not None:
+            codes = np.nan_to_num(values).astype(int)
+            return pandas.Categorical.from_codes(codes, each.labels).remove_unused_categories()
+        return values
+
+    table = {name: series(each) for name, each in found.items()}
+    return pandas.DataFrame(table, index=range(complete.sum()), copy=False), complete

@@ -1,0 +1,144 @@
+"""Censoring, where values beyond a limit are counted, and truncation, where they are lost."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import constraints
+
+from estimax.errors import ModelError
+from estimax.families import tails
+from estimax.families.base import (
+    built_on,
+    number_or_column,
+    remembered,
+    require_distribution,
+    response,
+)
+from estimax.families.tails import Tailed, Tails, guarded_log_prob, log_between, log_tails
+from estimax.model.model import Model
+
+Limit = float | str
+
+
+class _Limited(Tailed):
+    pytree_data_fields = ("base", "low", "high")
+
+    @constraints.dependent_property(event_dim=0)
+    def support(self) -> Any:
+        low, high = tails.ends(self.base)
+        low, high = tails.either("maximum", low, self.low), tails.either("minimum", high, self.high)
+        return tails.span(low, high, self.base.support.is_discrete)
+
+
+class Truncated(_Limited):
+    pytree_data_fields = _Limited.pytree_data_fields
+
+    def _ends(self) -> tuple[Tails, Tails]:
+        start = tails.just_below(self.base, self.low)
+        return log_tails(self.base, start), log_tails(self.base, self.high)
+
+    def log_prob(self, value: Any) -> Array:
+        mass = log_between(*self._ends())
+        found = guarded_log_prob(self.base, value) - jnp.where(mass == -np.inf, np.nan, mass)
+        return jnp.where(self.support(value), found, -np.inf)
+
+    def log_tails(self, x: Array) -> Tails:
+        (start, stop), here = self._ends(), log_tails(self.base, x)
+        mass = log_between(start, stop)
+        return log_between(start, here) - mass, log_between(here, stop) - mass
+
+
+class Censored(_Limited):
+    """The base distribution, with all that lies beyond each limit moved onto it."""
+
+    pytree_data_fields = _Limited.pytree_data_fields
+
+    def log_prob(self, value: Any) -> Array:
+        left = log_tails(self.base, self.low)[0]
+        right = log_tails(self.base, tails.just_below(self.base, self.high))[1]
+        found = jnp.where(value == self.high, right, guarded_log_prob(self.base, value))
+        return jnp.where(self.support(value), jnp.where(value == self.low, left, found), -np.inf)
+
+    def log_tails(self, x: Array) -> Tails:
+        return log_tails(self.base, x)
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        drawn = self.base.expand(self.batch_shape).sample(key, sample_shape)
+        return jnp.clip(drawn, self.low, self.high)
+
+
+def _limited(kind: type, model: Model, low: Limit, high: Limit) -> Model:
+    if not isinstance(low, str) and not isinstance(high, str):
+        if not low < high:
+            raise ModelError(f"low must be below high, but they are {low} and {high}.")
+        if np.isinf(low) and np.isinf(high):
+            raise ModelError("Give a limit, as low= or high=.")
+
+    def distribution(p: Any, data: Any) -> Any:
+        ends = (number_or_column(end, data) for end in (low, high))
+        return kind(model.log_density(p, data), *ends)
+
+    return built_on(model, distribution)
+
+
+@remembered
+def truncated(model: Model, low: Limit = -np.inf, high: Limit = np.inf) -> Model:
+    """`model`, for data in which values outside `[low, high]` are never seen.
+
+    Args:
+        model: A family, a regression, or any model of single numbers with `observed=`.
+        low: A number, or a column with a limit for each row, such as an age at entry. Limits
+            are included, so counts that cannot be zero have `low=1`.
+        high: Likewise.
+    """
+    require_distribution(model, "Truncation")
+    return _limited(Truncated, model, low, high)
+
+
+@remembered
+def censored(
+    model: Model,
+    low: Limit = -np.inf,
+    high: Limit = np.inf,
+    *,
+    left: str | None = None,
+    right: str | None = None,
+    until: str | None = None,
+) -> Model:
+    """`model`, for data in which some values are known only to lie beyond a point.
+
+    Give either the limits, or columns that mark the censored rows. Only a model with limits can
+    simulate, since marks do not say where the other rows would have been censored.
+
+    Args:
+        model: A family, a regression, or any model of single numbers with `observed=`.
+        low: A number or a column. Anything at or below it is recorded as `low`.
+        high: Anything at or above it is recorded as `high`.
+        left: A column that is 1 where the true value is at most the recorded one, else 0.
+        right: A column that is 1 where the true value exceeds the recorded one, else 0.
+        until: A column of upper ends: the true value is above the recorded one and at most
+            this. Where the two are equal, the value is exact.
+    """
+    require_distribution(model, "Censoring")
+    if left is None and right is None and until is None:
+        return _limited(Censored, model, low, high)
+    if (low, high) != (-np.inf, np.inf):
+        raise ModelError("Give either limits (low, high) or columns (left, right, until).")
+    if not all(isinstance(name, str | None) for name in (left, right, until)):
+        raise ModelError("left, right and until name columns. For a fixed limit use low or high.")
+
+    def log_density(p: Any, data: Any) -> Array:
+        marks = [number_or_column(name or 0, data) for name in (left, right)]
+        end = number_or_column(until, data)
+        base, y = model.log_density(p, data), response(model.observed, data)
+        found, here = guarded_log_prob(base, y), log_tails(base, y)
+        if until:
+            found = jnp.where(end == y, found, log_between(here, log_tails(base, end)))
+        for name, mark, tail in zip((left, right), marks, here, strict=True):
+            if name:  # a mark that is neither 0 nor 1 makes its row impossible
+                found = jnp.where(mark == 1, tail, jnp.where(mark == 0, found, -np.inf))
+        return jnp.where(marks[0] * marks[1] == 1, -np.inf, found)
+
+    return built_on(model, log_density, observed=None, centre=None)

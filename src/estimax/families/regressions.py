@@ -1,0 +1,280 @@
+"""Regression: a family whose parameters depend on predictors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+
+from estimax.errors import DataError, ModelError, listed, unknown
+from estimax.families import continuous, discrete
+from estimax.families.base import (
+    Kinds,
+    built_on,
+    changed,
+    extended_by,
+    predictor_of,
+    remembered,
+    require_distribution,
+    started_on,
+    united,
+    with_response,
+)
+from estimax.families.design import (
+    Design,
+    Predictors,
+    coded,
+    column,
+    design_for,
+    labels_in,
+    raw_columns,
+)
+from estimax.model import columns
+from estimax.model.model import Model
+from estimax.model.namespace import Namespace
+from estimax.model.parameters import Interval, Parameter, Positive, Real, Simplex
+
+Function = Callable[[Any, Any], Array]
+
+
+@dataclass(frozen=True)
+class _Linear:
+    """One parameter of a family, as a function of a linear predictor."""
+
+    design: Design
+    prefix: str = ""
+    inverse_link: Callable[[Array], Array] | None = None
+    offset: str | None = None
+    groups: str | None = None
+    levels: tuple[Any, ...] = ()  # of the groups
+
+    @property
+    def codes(self) -> str:
+        return f"codes of {self.groups}"
+
+    def kinds(self, name: str, target: Parameter) -> Kinds:
+        if not isinstance(target, Interval) and not (type(target) is Simplex and not target.stack):
+            raise ModelError(f"{name!r} cannot have a linear predictor. Give it a function.")
+        shape, design = target.free_shape, self.design
+
+        def start(data: Any) -> Array:
+            value = jnp.asarray(target.init(data) if callable(target.init) else target.init)
+            if isinstance(target, Simplex):
+                return jnp.log(value[1:] / value[0])
+            found = target.unconstrain(value) - (jnp.mean(data[self.offset]) if self.offset else 0)
+            return jnp.where(jnp.isfinite(found), found, 0)
+
+        kinds: Kinds = {}
+        if design.intercept:
+            known = target.init is not None and self.inverse_link is None
+            kinds["intercept"] = Real(shape=shape, init=start if known else None)
+        if design.names:
+            kinds["beta"] = changed(Real(shape=(len(design.names), *shape)), levels=design.names)
+        if self.groups:
+            effect = Real(shape=(len(self.levels), *shape))
+            kinds["effect"] = changed(effect, levels=tuple(map(str, self.levels)))
+            kinds["effect_scale"] = Positive()
+        if not kinds:
+            raise ModelError(f"{name!r} has neither an intercept nor a predictor.")
+        return {self.prefix + key: kind for key, kind in kinds.items()}
+
+    def values(self, name: str, target: Parameter, p: Namespace, data: Any) -> dict[str, Array]:
+        parts = [p[self.prefix + "intercept"][None]] if self.design.intercept else []
+        if self.design.names:
+            parts.append(self.design.values(data) @ p[self.prefix + "beta"])
+        if self.offset:
+            parts.append(data[self.offset].reshape(-1, *[1] * len(target.free_shape)))
+        if self.groups:
+            parts.append(p.effect[data[self.codes]])
+        predictor = sum(parts[1:], parts[0])
+        if self.inverse_link is not None:
+            return {name: self.inverse_link(predictor)}
+        if isinstance(target, Simplex):  # the first class is the baseline
+            predictor = jnp.pad(predictor, [(0, 0), (1, 0)])
+            return {name: jax.nn.softmax(predictor), predictor_of(name): predictor}
+        return {name: target.constrain(predictor), predictor_of(name): predictor}
+
+    def added(self, raws: Mapping[str, Any]) -> dict[str, Any]:
+        made = self.design.added(raws)
+        if self.groups and (self.groups in raws or self.codes not in raws):
+            made[self.codes] = columns.recode(self.groups, column(self.groups, raws), self.levels)
+        return made
+
+
+def regression(
+    family: Model,
+    predictors: Predictors | Function,
+    data: Any = None,
+    *,
+    params: Mapping[str, Parameter] | None = None,
+    observed: str | None = None,
+    intercept: bool = True,
+    inverse_link: Callable[[Array], Array] | None = None,
+    offset: str | None = None,
+    groups: str | None = None,
+    **others: Predictors | Function,
+) -> Model:
+    """A family whose mean depends on predictors, linearly or through any function.
+
+    A linear predictor has the parameters `intercept` and `beta`. Its link follows the range of
+    the mean: the identity, the logarithm or the logit. For a family of your own, "the mean" is
+    its first parameter.
+
+    Args:
+        family: The noise, such as `ex.families.gamma()`, or any model with `observed=`.
+        predictors: A formula such as `"y ~ x + C(group)"`; a list of column names; the number of
+            columns of the matrix `data["X"]`; or a function `mean(p, data)`.
+        data: A table from which a formula or `groups` learns its levels. It is not kept.
+        params: The parameters that your functions use.
+        observed: The response, if no formula names it. By default the family's, or `"y"`.
+        intercept: Whether the linear predictor has one.
+        inverse_link: In place of the usual one, such as `jax.scipy.special.ndtr` for a probit.
+        offset: A column to add to the linear predictor, such as a log exposure.
+        groups: A column whose levels each get a random intercept, `effect`, with a normal prior
+            of width `effect_scale`. See `ex.marginalize`.
+        **others: Predictors for the family's other parameters, as in `scale="x"`. Their
+            coefficients are named like `scale_intercept` and `scale_beta`.
+
+    Example:
+        >>> ex.families.regression(ex.families.student_t(), ["dose", "age"])
+        Model(intercept, beta, scale, df; 5 free dimensions)
+    """
+    require_distribution(family, "A regression")
+    main: Any = predictors
+    labels: tuple[Any, ...] = ()
+    raws = {} if data is None else raw_columns(data)
+    if not callable(predictors):
+        if groups and data is None:
+            raise ModelError("groups= needs a table from which to learn the levels. Pass data too.")
+        design = design_for(predictors, data, intercept, "the mean")
+        if observed and design.response not in (None, observed):
+            raise ModelError(f"The formula's response is {design.response!r}. Leave observed= out.")
+        observed = design.response or observed
+        levels = labels_in(column(groups, raws)) if groups else ()
+        main = _Linear(design, "", inverse_link, offset, groups, levels)
+    elif inverse_link or offset or groups or not intercept:
+        raise ModelError(
+            "intercept=, inverse_link=, offset= and groups= are for a linear predictor. Write "
+            "them into the mean function."
+        )
+    observed = observed or (family.observed if isinstance(family.observed, str) else "y")
+    if family is discrete.bernoulli() and observed in raws:
+        found = column(observed, raws)
+        labels = labels_in(found) if found.labels else ()
+        if len(labels) > 2:
+            raise DataError(f"{observed!r} has the classes {listed(labels)}. Use a multinomial.")
+    rules = {
+        name: rule if callable(rule) else _Linear(design_for(rule, data, True, name), f"{name}_")
+        for name, rule in others.items()
+    }
+    return _assemble(family, main, rules, params or {}, observed, labels)
+
+
+@remembered
+def _assemble(
+    family: Model,
+    main: Any,
+    others: dict[str, Any],
+    params: Mapping[str, Parameter],
+    observed: str,
+    labels: tuple[Any, ...],
+) -> Model:
+    own, centre = dict(vars(family.params)), getattr(family, "centre", None)
+    if centre is not None:
+        own = centre.kinds | {name: own[name] for name in own if name not in centre.replaces}
+    own = started_on(own, lambda data: with_response(family.observed, data, data[observed]))
+    first, *rest = own
+    for name in others:
+        if name not in rest:
+            raise unknown("option or further parameter", name, rest)
+    rules = {first: main, **others}
+    linear = {name: rule for name, rule in rules.items() if isinstance(rule, _Linear)}
+    kinds = united(
+        params,
+        *(rule.kinds(name, own[name]) for name, rule in linear.items()),
+        {name: kind for name, kind in own.items() if name not in rules},
+    )
+
+    def distribution(p: Namespace, data: Any) -> Any:
+        values: dict[str, Array] = {}
+        for name, rule in rules.items():
+            if name in linear:
+                values |= rule.values(name, own[name], p, data)
+            else:
+                values[name] = jnp.asarray(rule(p, data), float)
+        p = extended_by(p, values)
+        return family.log_density(extended_by(p, centre.convert(p)) if centre else p, data)
+
+    def prepare(data: Any) -> Any:
+        raws = raw_columns(data)
+        for rule in linear.values():
+            raws |= rule.added(raws)
+        if observed in raws and labels:
+            raws[observed] = coded(observed, raws[observed], labels)
+        if family.observed is not True:
+            return family.prepare(raws)
+        return raws | {name: family.prepare(raws[name]) for name in raws if name == observed}
+
+    if callable(family.priors) or any(name not in kinds for name in family.priors or ()):
+        raise ModelError("Give the priors to the regression, with model.replace(priors=...).")
+    priors = dict(family.priors or {})
+    if "effect" in kinds and first in linear and main.groups:
+        priors["effect"] = lambda p: dist.Normal(0, p.effect_scale)
+    return built_on(
+        family,
+        distribution,
+        params=kinds,
+        priors=priors or None,
+        observed=observed,
+        independent=family.independent if len(linear) == len(rules) else None,
+        prepare=prepare,
+        centre=None,
+    )
+
+
+def linear_regression(predictors: Predictors, data: Any = None, **options: Any) -> Model:
+    """Normal noise around a linear mean. See `regression` for the arguments.
+
+    `scale` is the maximum likelihood estimate, which divides by n and not by n - p.
+    """
+    return regression(continuous.normal(), predictors, data, **options)
+
+
+def logistic_regression(predictors: Predictors, data: Any = None, **options: Any) -> Model:
+    """The log odds of a 1, or of the later of two labels. See `regression` for the arguments."""
+    return regression(discrete.bernoulli(), predictors, data, **options)
+
+
+def multinomial_regression(
+    predictors: Predictors,
+    data: Any = None,
+    *,
+    classes: int | Sequence[Any] | None = None,
+    **options: Any,
+) -> Model:
+    """The log odds of each later class against the first. See `regression` for the arguments.
+
+    `beta` has a row for each predictor and a column for each class but the first. `classes` is
+    as for `categorical`, and by default is learnt from `data`.
+    """
+    if classes is None:
+        if data is None:
+            raise ModelError("Pass classes=, or a table from which to learn them.")
+        name = design_for(predictors, data, True, "the mean").response
+        found = labels_in(column(name or options.get("observed", "y"), raw_columns(data)))
+        classes = len(found) if np.array_equal(found, range(len(found))) else found
+    return regression(discrete.categorical(classes), predictors, data, **options)
+
+
+def poisson_regression(predictors: Predictors, data: Any = None, **options: Any) -> Model:
+    """Counts with a log-linear mean. See `regression` for the arguments."""
+    return regression(discrete.poisson(), predictors, data, **options)
+
+
+def negative_binomial_regression(predictors: Predictors, data: Any = None, **options: Any) -> Model:
+    """Overdispersed counts with a log-linear mean. See `regression` for the arguments."""
+    return regression(discrete.negative_binomial(), predictors, data, **options)

@@ -1,0 +1,70 @@
+"""One fit to several data sets."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from estimax.errors import DataError, listed
+from estimax.families.base import Family, can_simulate, drawn, remembered, started_on
+from estimax.families.scope import Scopes
+from estimax.model.model import Model
+from estimax.model.namespace import Namespace
+
+
+@remembered
+def joint(models: Mapping[str, Model], *, shared: Sequence[str] = ()) -> Model:
+    """The product of several likelihoods, each for its own data set.
+
+    The data are a mapping with the same names as `models`. A parameter `loc` of the model `a`
+    is called `a_loc`. Parameters are never merged because their names agree, only by `shared`.
+
+    Args:
+        models: Any models, by name.
+        shared: The parameters that have one value in every model that declares them.
+
+    Example:
+        >>> normal = ex.families.normal()
+        >>> model = ex.joint({"a": normal, "b": normal}, shared=["scale"])
+        >>> fit = ex.mle(model, {"a": [1.0, 3.0], "b": [6.0, 8.0]})
+        >>> print(f"{fit.params.a_loc:.1f} {fit.params.b_loc:.1f} {fit.params.scale:.1f}")
+        2.0 7.0 1.0
+    """
+    scopes = Scopes(models, shared)
+    parts = scopes.models
+
+    def log_density(p: Namespace, data: Any) -> Array:
+        terms = [model.terms(scopes.own(part, p), data[part]) for part, model in parts.items()]
+        if any(each.ndim == 0 for each in terms):
+            return jnp.sum(jnp.stack([jnp.sum(each) for each in terms]))
+        return jnp.concatenate([each.reshape(len(each), -1).sum(axis=1) for each in terms])
+
+    def simulate(key: Array, p: Namespace, data: Any) -> dict[str, Any]:
+        keys = jax.random.split(key, len(parts))
+        return {
+            part: drawn(model, key, scopes.own(part, p), data[part])
+            for key, (part, model) in zip(keys, parts.items(), strict=True)
+        }
+
+    def prepare(data: Any) -> dict[str, Any]:
+        if not isinstance(data, Mapping) or any(part not in data for part in parts):
+            raise DataError(
+                f"A joint model needs a mapping with a data set for each of: {listed(parts)}."
+            )
+        return {
+            name: parts[name].prepare(data[name]) if name in parts else data[name] for name in data
+        }
+
+    def started(part: str) -> Any:
+        return started_on(parts[part].params, lambda data: data[part])
+
+    return Family(
+        log_density,
+        scopes.kinds({part: started(part) for part in parts}),
+        priors=scopes.priors(),
+        simulate=simulate if all(map(can_simulate, parts.values())) else None,
+        independent=False,  # the rows belong to different tables
+        prepare=prepare,
+    )
