@@ -39,17 +39,32 @@ def by_scipy(loss, gradient, hessian, x):
 
 
 def by_optimistix(loss, gradient, hessian, x):
-    found = optimistix.minimise(lambda x, _: loss(x), optimistix.BFGS(1e-8, 1e-8), jnp.asarray(x), throw=False)
-    return found.value, np.linalg.inv(hessian(found.value)), found.result == optimistix.RESULTS.successful
+    found = optimistix.minimise(
+        lambda x, _: loss(x), optimistix.BFGS(1e-8, 1e-8), jnp.asarray(x), throw=False
+    )
+    return (
+        found.value,
+        np.linalg.inv(hessian(found.value)),
+        found.result == optimistix.RESULTS.successful,
+    )
 
 
 def by_statsmodels(loss, gradient, hessian, x):
-    functions = {"loglike": lambda x: -float(loss(x)), "score": lambda x: -np.array(gradient(x)), "hessian": lambda x: -np.array(hessian(x))}
+    functions = {
+        "loglike": lambda x: -float(loss(x)),
+        "score": lambda x: -np.array(gradient(x)),
+        "hessian": lambda x: -np.array(hessian(x)),
+    }
     found = GenericLikelihoodModel(np.zeros(1), np.zeros((1, len(x))), **functions).fit(x, disp=0)
     return found.params, found.cov_params(), found.mle_retvals["converged"]
 
 
-PEERS = {"iminuit": by_iminuit, "SciPy BFGS": by_scipy, "statsmodels": by_statsmodels, "Optimistix BFGS": by_optimistix}
+PEERS = {
+    "iminuit": by_iminuit,
+    "SciPy BFGS": by_scipy,
+    "statsmodels": by_statsmodels,
+    "Optimistix BFGS": by_optimistix,
+}
 
 
 def peer_outcomes(problem):
@@ -77,7 +92,9 @@ def peer_outcomes(problem):
         if warned or not success or not np.isfinite(errors).all():
             yield name, "flagged"
         else:
-            right = hard_problems.is_right(problem, declared(x), errors, -functions[0](x), loose=True)
+            right = hard_problems.is_right(
+                problem, declared(x), errors, -functions[0](x), loose=True
+            )
             yield name, "right" if right and problem.status == ex.Status.OK else "wrong"
 
 
@@ -98,10 +115,23 @@ def main():
         for name, outcome in [("estimax", own_outcome(problem)), *peer_outcomes(problem)]:
             tally[name, sound, outcome] += 1
     sound = sum(problem.status == ex.Status.OK for problem in problems)
-    heading(f"{sound} sound and {len(problems) - sound} unsound problems", "Fitter", "Sound: right", "Sound: flagged", "Unsound: flagged", "Silently wrong")
+    heading(
+        f"{sound} sound and {len(problems) - sound} unsound problems",
+        "Fitter",
+        "Sound: right",
+        "Sound: flagged",
+        "Unsound: flagged",
+        "Silently wrong",
+    )
     for name in ("estimax", *PEERS):
         wrong = tally[name, True, "wrong"] + tally[name, False, "wrong"]
-        row(name, tally[name, True, "right"], tally[name, True, "flagged"], tally[name, False, "flagged"], wrong)
+        row(
+            name,
+            tally[name, True, "right"],
+            tally[name, True, "flagged"],
+            tally[name, False, "flagged"],
+            wrong,
+        )
 
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ def heading(title, *columns):
     version = importlib.metadata.version("jax")
     device = jax.devices()[0].device_kind
     print(
-        f"\n### {title}\n\nPython {platform.python_version()}, jax {version}, {device}, {worker_count()} workers.\n"
+        f"\n### {title}\n\nPython {platform.python_version()}, jax {version}, {device}, "
+        f"{worker_count()} workers.\n"
     )
     row(*columns)
     row(*["---"] * len(columns))

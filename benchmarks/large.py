@@ -47,13 +47,24 @@ def peak(rng):
 
     x = np.where(rng.random(N) < 0.2, rng.normal(5, 0.4, N), rng.exponential(4, N))
     start = [0.3, 4.8, 0.5, 3.0]
-    kinds = {"share": ex.Interval(0, 1, init=0.3), "mean": ex.Real(init=4.8), "width": ex.Positive(init=0.5), "decay": ex.Positive(init=3)}
+    kinds = {
+        "share": ex.Interval(0, 1, init=0.3),
+        "mean": ex.Real(init=4.8),
+        "width": ex.Positive(init=0.5),
+        "decay": ex.Positive(init=3),
+    }
 
     def peer():
         fit = minuit(lambda v: peak_cost(v, x), start, [(0, 1), None, (1e-9, None), (1e-9, None)])
         return np.array(fit.values), np.array(fit.errors)
 
-    return "Signal plus background, 10⁶", "iminuit + parallel Numba", ex.Model(density, kinds), x, peer
+    return (
+        "Signal plus background, 10⁶",
+        "iminuit + parallel Numba",
+        ex.Model(density, kinds),
+        x,
+        peer,
+    )
 
 
 def ratings(rng, size=2000, games=100_000):
@@ -61,7 +72,11 @@ def ratings(rng, size=2000, games=100_000):
     activity = rng.lognormal(0, 1, size)
     first, second = rng.choice(size, (2, games), p=activity / activity.sum())
     skill = rng.normal(size=size)
-    data = {"first": first, "second": second, "won": 1.0 * (rng.logistic(size=games) < skill[first] - skill[second])}
+    data = {
+        "first": first,
+        "second": second,
+        "won": 1.0 * (rng.logistic(size=games) < skill[first] - skill[second]),
+    }
 
     def total(skill, d):
         lead = skill[d["first"]] - skill[d["second"]]
@@ -75,16 +90,22 @@ def ratings(rng, size=2000, games=100_000):
             return jax.device_get(loss(x, on_device))
 
         # At its default tolerance it stops a fiftieth of a standard error short.
-        return optimize.minimize(evaluate, np.zeros(size), jac=True, method="L-BFGS-B", options={"ftol": 1e-13}).x, None
+        return optimize.minimize(
+            evaluate, np.zeros(size), jac=True, method="L-BFGS-B", options={"ftol": 1e-13}
+        ).x, None
 
     return "2,000 parameters, L-BFGS", "SciPy L-BFGS-B", model, data, peer
 
 
 def main():
-    heading("One large fit, seconds", "Work", "Peer", "estimax", "Peer's", "×", "Largest gap, in errors")
+    heading(
+        "One large fit, seconds", "Work", "Peer", "estimax", "Peer's", "×", "Largest gap, in errors"
+    )
     for build in (tall_logistic, peak, ratings):
         name, peer_name, model, data, peer = build(np.random.default_rng(0))
-        (ours, theirs), (fit, answer) = race(lambda m=model, d=data: [ex.mle(m, d)], peer, repeats=3)
+        (ours, theirs), (fit, answer) = race(
+            lambda m=model, d=data: [ex.mle(m, d)], peer, repeats=3
+        )
         gap = np.max(np.abs(fit[0].report.estimate - answer[0]) / fit[0].errors)
         row(name, peer_name, ours, theirs, theirs / ours, float(gap))
 

@@ -26,7 +26,7 @@ def main(folder):
         reached += [found if fit.ok else 0 for found, fit in zip(digits, fits, strict=True)]
         row(problem.name, *digits, ", ".join(fit.status.name for fit in fits))
     passed = np.sum(np.array(reached) >= 6)
-    print(f"\n{passed} of {len(reached)} are OK with 6 digits or more; the least is {min(reached):.1f}.")
+    print(f"\n{passed} of {len(reached)} are OK with 6 digits; the least is {min(reached):.1f}.")
     return passed == len(reached) > 0
 
 

@@ -32,7 +32,9 @@ def raw_data(folder, name):
 
 
 def reference(folder, name):
-    chains = _json(Path(folder) / f"posterior_database/reference_posteriors/draws/draws/{name}.json.zip")
+    chains = _json(
+        Path(folder) / f"posterior_database/reference_posteriors/draws/draws/{name}.json.zip"
+    )
     return {key: np.array([chain[key] for chain in chains]) for key in chains[0]}
 
 
@@ -57,14 +59,28 @@ def kidiq(d):
 def kilpisjarvi_mod(d):
     prior = dist.Normal(np.r_[d["pmualpha"], d["pmubeta"]], np.r_[d["psalpha"], d["psbeta"]])
     case = _regression(np.c_[np.ones(d["N"]), d["x"]], d["y"], beta=prior)
-    return case._replace(report=lambda p: {"alpha": p["beta"][..., 0], "beta": p["beta"][..., 1], "sigma": p["sigma"]})
+    return case._replace(
+        report=lambda p: {
+            "alpha": p["beta"][..., 0],
+            "beta": p["beta"][..., 1],
+            "sigma": p["sigma"],
+        }
+    )
 
 
 def arK(d):
     lags, y = int(d["K"]), d["y"]
-    design = np.column_stack([np.ones(len(y) - lags)] + [y[lags - k : -k] for k in range(1, lags + 1)])
+    design = np.column_stack(
+        [np.ones(len(y) - lags)] + [y[lags - k : -k] for k in range(1, lags + 1)]
+    )
     case = _regression(design, y[lags:], beta=dist.Normal(0, 10), sigma=dist.HalfCauchy(2.5))
-    return case._replace(report=lambda p: {"alpha": p["beta"][..., 0], "beta": p["beta"][..., 1:], "sigma": p["sigma"]})
+    return case._replace(
+        report=lambda p: {
+            "alpha": p["beta"][..., 0],
+            "beta": p["beta"][..., 1:],
+            "sigma": p["sigma"],
+        }
+    )
 
 
 def garch(d):
@@ -79,7 +95,12 @@ def garch(d):
     return Case(
         ex.Model(density, {"mu": ex.Real(), "alpha0": ex.Positive(), "w": ex.Simplex(3)}),
         {"y": d["y"], "sigma1": d["sigma1"] * 1.0},
-        lambda p: {"mu": p["mu"], "alpha0": p["alpha0"], "alpha1": p["w"][..., 0], "beta1": p["w"][..., 1]},
+        lambda p: {
+            "mu": p["mu"],
+            "alpha0": p["alpha0"],
+            "alpha1": p["w"][..., 0],
+            "beta1": p["w"][..., 1],
+        },
     )
 
 
@@ -126,7 +147,11 @@ def eight_schools(d):
     return Case(
         model,
         {"y": d["y"] * 1.0, "sigma": d["sigma"] * 1.0},
-        lambda p: {"theta": p["mu"][..., None] + p["tau"][..., None] * p["z"], "mu": p["mu"], "tau": p["tau"]},
+        lambda p: {
+            "theta": p["mu"][..., None] + p["tau"][..., None] * p["z"],
+            "mu": p["mu"],
+            "tau": p["tau"],
+        },
     )
 
 
@@ -142,7 +167,9 @@ def gp_pois_regr(d):
         priors={"rho": dist.Gamma(25, 4), "alpha": dist.HalfNormal(2), "z": dist.Normal()},
     )
     data = {"x": d["x"] * 1.0, "k": d["k"] * 1.0}
-    return Case(model, data, lambda p: {"rho": p["rho"], "alpha": p["alpha"], "f": latent(p, data["x"], np)})
+    return Case(
+        model, data, lambda p: {"rho": p["rho"], "alpha": p["alpha"], "f": latent(p, data["x"], np)}
+    )
 
 
 BUILDERS = {

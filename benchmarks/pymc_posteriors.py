@@ -19,7 +19,9 @@ def kidiq(d, raw):
 
 
 def kilpisjarvi_mod(d, raw):
-    beta = pm.Normal("beta", np.r_[raw["pmualpha"], raw["pmubeta"]], np.r_[raw["psalpha"], raw["psbeta"]])
+    beta = pm.Normal(
+        "beta", np.r_[raw["pmualpha"], raw["pmubeta"]], np.r_[raw["psalpha"], raw["psbeta"]]
+    )
     _regression(d, beta, pm.HalfFlat("sigma"))
 
 
@@ -40,7 +42,9 @@ def garch(d, raw):
 
 
 def low_dim_gauss_mix(d, raw):
-    mu = pm.Normal("mu", 0, 2, shape=2, transform=pm.distributions.transforms.ordered, initval=[0, 1])
+    mu = pm.Normal(
+        "mu", 0, 2, shape=2, transform=pm.distributions.transforms.ordered, initval=[0, 1]
+    )
     sigma, theta = pm.HalfNormal("sigma", 2, shape=2), pm.Beta("theta", 5, 5)
     first, second = (pm.logp(pm.Normal.dist(mu[k], sigma[k]), d["y"]) for k in range(2))
     pm.Potential("y", pt.logaddexp(pt.log(theta) + first, pt.log1p(-theta) + second).sum())

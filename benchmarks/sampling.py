@@ -35,8 +35,16 @@ def as_numpyro(model):
         if isinstance(kind, ex.Simplex):
             return constraints.simplex
         if isinstance(kind, ex.Ordered):
-            return constraints.ordered_vector if kind.low < 0 else constraints.positive_ordered_vector
-        return constraints.real if kind.low < 0 else constraints.positive if kind.high > 1 else constraints.unit_interval
+            return (
+                constraints.ordered_vector if kind.low < 0 else constraints.positive_ordered_vector
+            )
+        return (
+            constraints.real
+            if kind.low < 0
+            else constraints.positive
+            if kind.high > 1
+            else constraints.unit_interval
+        )
 
     def function(data):
         p = {
@@ -49,7 +57,9 @@ def as_numpyro(model):
 
 
 def by_numpyro(function, data, seed=0):
-    sampler = MCMC(NUTS(function), num_warmup=1000, num_samples=1000, num_chains=4, progress_bar=False)
+    sampler = MCMC(
+        NUTS(function), num_warmup=1000, num_samples=1000, num_chains=4, progress_bar=False
+    )
     sampler.run(jax.random.key(seed), data)
     return least_ess(sampler.get_samples(group_by_chain=True))
 
@@ -78,7 +88,9 @@ def nutpie_rate(folder, name, case):
     compiled, names = nutpie.compile_pymc_model(model), [rv.name for rv in model.free_RVs]
 
     def sample(seed, adaptation):
-        found = nutpie.sample(compiled, chains=4, draws=1000, seed=seed, progress_bar=False, adaptation=adaptation)
+        found = nutpie.sample(
+            compiled, chains=4, draws=1000, seed=seed, progress_bar=False, adaptation=adaptation
+        )
         return least_ess({key: found.posterior[key].values for key in names})
 
     sample(0, "diag")
@@ -94,23 +106,50 @@ def batch():
     )
     data = np.random.default_rng(0).normal(3, 2, (1000, 30))
     ours = seconds(lambda: ex.sample(model, data, batch=True))[0]
-    theirs = seconds(lambda: [by_numpyro(as_numpyro(model), y) for y in data[:3]])[0] / 3 * len(data)
+    theirs = (
+        seconds(lambda: [by_numpyro(as_numpyro(model), y) for y in data[:3]])[0] / 3 * len(data)
+    )
     heading("1,000 posteriors, seconds", "estimax, first call", "NumPyro loop, from 3", "×")
     row(ours, theirs, theirs / ours)
 
 
 def main(folder):
-    heading("ESS a second", "Posterior", "First call", "NumPyro", "×", "Repeat call", "nutpie", "×", "ok", "Worst gap")
+    heading(
+        "ESS a second",
+        "Posterior",
+        "First call",
+        "NumPyro",
+        "×",
+        "Repeat call",
+        "nutpie",
+        "×",
+        "ok",
+        "Worst gap",
+    )
     cold, warm = [], []
     for name in posteriors.BUILDERS:
-        first = [float(subprocess.check_output([sys.executable, __file__, folder, name, s])) for s in ("estimax", "numpyro")]
+        first = [
+            float(subprocess.check_output([sys.executable, __file__, folder, name, s]))
+            for s in ("estimax", "numpyro")
+        ]
         case = posteriors.load(folder, name)
         posterior = ex.sample(case.model, case.data)
-        repeat = rate(lambda seed, case=case: by_estimax(case, seed), [1, 2, 3]), nutpie_rate(folder, name, case)
+        repeat = (
+            rate(lambda seed, case=case: by_estimax(case, seed), [1, 2, 3]),
+            nutpie_rate(folder, name, case),
+        )
         cold.append(first[0] / first[1])
         warm.append(repeat[0] / repeat[1])
         gap = float(posteriors.worst_discrepancy(folder, name, posterior.draws))
-        row(name.split("-")[1], *first, cold[-1], *repeat, warm[-1], "yes" if posterior.ok else "no", gap)
+        row(
+            name.split("-")[1],
+            *first,
+            cold[-1],
+            *repeat,
+            warm[-1],
+            "yes" if posterior.ok else "no",
+            gap,
+        )
     row("Geometric mean", "", "", geometric_mean(cold), "", "", geometric_mean(warm), "", "")
     batch()
 

@@ -33,7 +33,14 @@ def extra_memory(function):
 
 
 def growth(rng):
-    heading("Ten times the work", "Work", "Seconds at a tenth", "Seconds", "×", "GB beyond input and output")
+    heading(
+        "Ten times the work",
+        "Work",
+        "Seconds at a tenth",
+        "Seconds",
+        "×",
+        "GB beyond input and output",
+    )
     spots, rows = np.tile(SPOT.simulate(rng, 100_000), (10, 1)), rng.gamma(3, 2, 10**8)
     for name, fit, data in (
         ("10⁶ spots", partial(ex.mle, SPOT.model, batch=True), spots),
@@ -48,7 +55,11 @@ def hopeless(rng):
     heading("1% hopeless members", "Workload", "Those members", "× the clean time")
 
     def separate(data):
-        return data | {"y": np.where(np.arange(len(data["y"]))[:, None] % 100, data["y"], data["X"][..., 0] > 0)}
+        return data | {
+            "y": np.where(
+                np.arange(len(data["y"]))[:, None] % 100, data["y"], data["X"][..., 0] > 0
+            )
+        }
 
     def replaced(make):
         return lambda data: np.where(np.arange(len(data))[:, None] % 100, data, make(data.shape))
@@ -71,7 +82,9 @@ def verdict(rng):
     """Against the same solver with its verdict cut out: it trusts any stop, and only inverts."""
 
     def trusting(x, here, outcome, ends):
-        return Solution(x, here.value, invert(here.curvature), 0 * outcome, x != x, jnp.zeros_like(x))
+        return Solution(
+            x, here.value, invert(here.curvature), 0 * outcome, x != x, jnp.zeros_like(x)
+        )
 
     def unguarded(state, found, ends, limit, step=newton.step):
         after = step(state, found, ends, limit)
@@ -83,7 +96,9 @@ def verdict(rng):
         data, bare = workload.simulate(rng, workload.count), workload.model.replace()
         with mock.patch.multiple(newton, conclude=trusting, step=unguarded):
             ex.mle(bare, data, batch=True)
-        judged, trusted = race(*(partial(ex.mle, m, data, batch=True) for m in (workload.model, bare)), repeats=9)[0]
+        judged, trusted = race(
+            *(partial(ex.mle, m, data, batch=True) for m in (workload.model, bare)), repeats=9
+        )[0]
         row(workload.name, judged / trusted)
 
 

@@ -36,7 +36,14 @@ def fresh(fitter, index):
 
 
 def main():
-    heading("First fit, seconds", "Model", "estimax", "Optimistix + `jax.hessian`", "The same under one `jit`", "× the faster")
+    heading(
+        "First fit, seconds",
+        "Model",
+        "estimax",
+        "Optimistix + `jax.hessian`",
+        "The same under one `jit`",
+        "× the faster",
+    )
     for index, workload in enumerate(WORKLOADS):
         ours, *theirs = (fresh(fitter, index) for fitter in ("estimax", "eager", "jitted"))
         row(workload.name, ours, *theirs, min(theirs) / ours)
@@ -45,7 +52,9 @@ def main():
     for workload in WORKLOADS:
         datasets, peer = workload.simulate(np.random.default_rng(1), 200), looped(workload)
         fitters = (lambda y, model=workload.model: ex.mle(model, y).errors, peer)
-        ours, theirs = race(*(lambda f=f, ys=datasets: list(map(f, ys)) for f in fitters), repeats=9)[0]
+        ours, theirs = race(
+            *(lambda f=f, ys=datasets: list(map(f, ys)) for f in fitters), repeats=9
+        )[0]
         row(workload.name, ours * 5e3, theirs * 5e3, theirs / ours)
 
 

@@ -9,6 +9,12 @@ if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
 from estimax import families
+from estimax.bayes.approximate import laplace, variational
+from estimax.bayes.conjugate import conjugate
+from estimax.bayes.evidence import bayes_factors, evidence
+from estimax.bayes.grid import grid_posterior
+from estimax.bayes.sampling import sample
+from estimax.bayes.wrap import from_numpyro
 from estimax.errors import DataError, FitWarning, ModelError
 from estimax.estimate.verbs import map_estimate, mle
 from estimax.families import *  # noqa: F403
@@ -24,13 +30,7 @@ from estimax.model.parameters import (
     Simplex,
 )
 from estimax.results.fit import Fit
+from estimax.results.posterior import Posterior
 from estimax.solve.status import Status
 from estimax.studies import *  # noqa: F403
 from estimax.uncertainty import *  # noqa: F403
-from estimax.bayes.sampling import sample
-from estimax.results.posterior import Posterior
-from estimax.bayes.approximate import laplace, variational
-from estimax.bayes.conjugate import conjugate
-from estimax.bayes.evidence import bayes_factors, evidence
-from estimax.bayes.grid import grid_posterior
-from estimax.bayes.wrap import from_numpyro

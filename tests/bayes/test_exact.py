@@ -14,14 +14,22 @@ import estimax as ex
 Y = np.random.default_rng(0).normal(1, 2, 12)
 FLIPS, COUNTS, CODES = [1, 0, 0, 1, 1, 1, 1], [2, 0, 5, 3], [0, 2, 2, 1, 2]
 COIN = ex.Model(
-    lambda p, y: dist.Bernoulli(p.q), {"q": ex.Interval(0, 1)}, priors={"q": dist.Beta(2, 3)}, observed=True
+    lambda p, y: dist.Bernoulli(p.q),
+    {"q": ex.Interval(0, 1)},
+    priors={"q": dist.Beta(2, 3)},
+    observed=True,
 )
 COIN_EVIDENCE = special.betaln(7, 5) - special.betaln(2, 3)
 BOTH = {"loc": 0.5, "weight": 2, "variance": dist.InverseGamma(3, 4)}
 CASES = {
     "bernoulli": (COIN, FLIPS, {"prior": dist.Beta(2, 3)}, COIN_EVIDENCE),
     "poisson": (
-        ex.Model(lambda p, y: dist.Poisson(p.r), {"r": ex.Real()}, priors={"r": dist.Gamma(2, 1)}, observed=True),
+        ex.Model(
+            lambda p, y: dist.Poisson(p.r),
+            {"r": ex.Real()},
+            priors={"r": dist.Gamma(2, 1)},
+            observed=True,
+        ),
         COUNTS,
         {"prior": dist.Gamma(2, 1)},
         st.nbinom.logpmf(10, 2, 1 / 5) + st.multinomial.logpmf(COUNTS, 10, [0.25] * 4),
@@ -33,7 +41,12 @@ CASES = {
         np.log(1 / 3 * 1 / 4 * 2 / 5 * 1 / 6 * 3 / 7),
     ),
     "normal mean": (
-        ex.Model(lambda p, y: dist.Normal(p.m, 2), {"m": ex.Real()}, priors={"m": dist.Normal(0, 3)}, observed=True),
+        ex.Model(
+            lambda p, y: dist.Normal(p.m, 2),
+            {"m": ex.Real()},
+            priors={"m": dist.Normal(0, 3)},
+            observed=True,
+        ),
         Y,
         {"prior": dist.Normal(0, 3), "scale": 2},
         st.multivariate_normal.logpdf(Y, np.zeros(12), 4 * np.eye(12) + 9),
@@ -42,7 +55,10 @@ CASES = {
         ex.Model(
             lambda p, y: dist.Normal(p.m, p.v**0.5),
             {"m": ex.Real(), "v": ex.Positive()},
-            priors={"m": lambda p: dist.Normal(0.5, (p.v / 2) ** 0.5), "v": dist.InverseGamma(3, 4)},
+            priors={
+                "m": lambda p: dist.Normal(0.5, (p.v / 2) ** 0.5),
+                "v": dist.InverseGamma(3, 4),
+            },
             observed=True,
         ),
         Y,
@@ -53,7 +69,9 @@ CASES = {
 
 
 def agrees(found, expected):
-    assert abs(found.log_evidence - expected) < min(3 * found.error + 5e-4, 0.02)  # 3 decimals given
+    assert abs(found.log_evidence - expected) < min(
+        3 * found.error + 5e-4, 0.02
+    )  # 3 decimals given
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -104,13 +122,19 @@ def test_conjugate_refuses_what_it_cannot_update():
 @pytest.mark.parametrize("values", [np.linspace(0, 1, 2001), np.linspace(0.01, 0.9999, 3000) ** 2])
 def test_grid(values):
     found = ex.grid_posterior(COIN, FLIPS, {"q": values})
-    close([found.mean.q, found.sd.q, found.log_evidence], [7 / 12, st.beta.std(7, 5), COIN_EVIDENCE], 1e-5)
+    close(
+        [found.mean.q, found.sd.q, found.log_evidence],
+        [7 / 12, st.beta.std(7, 5), COIN_EVIDENCE],
+        1e-5,
+    )
 
 
 def test_hypotheses():
     found = ex.grid_posterior(COIN, FLIPS, hypotheses=[{"q": 0.5}, {"q": 0.9}], prior=[0.8, 0.2])
     joint = np.array([0.8 * 0.5**7, 0.2 * 0.9**5 * 0.1**2])
-    close([*found.probability, found.log_evidence], [*joint / joint.sum(), np.log(joint.sum())], 1e-12)
+    close(
+        [*found.probability, found.log_evidence], [*joint / joint.sum(), np.log(joint.sum())], 1e-12
+    )
 
 
 def test_wrapped_numpyro_model():

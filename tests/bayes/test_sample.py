@@ -16,7 +16,10 @@ import estimax as ex
 from estimax.results.diagnostics import convergence
 
 MEAN = ex.Model(
-    lambda p, y: dist.Normal(p.mu, 2.0), {"mu": ex.Real()}, priors={"mu": dist.Normal(1, 3)}, observed=True
+    lambda p, y: dist.Normal(p.mu, 2.0),
+    {"mu": ex.Real()},
+    priors={"mu": dist.Normal(1, 3)},
+    observed=True,
 )
 Y = np.random.default_rng(0).normal(4, 2, 50)
 SCHOOLS = {"y": [28, 8, -3, 7, -1, 1, 18, 12], "sigma": [15, 10, 16, 11, 9, 11, 10, 18]}
@@ -101,7 +104,11 @@ def test_centred_funnel_is_flagged():
     model = ex.Model(
         lambda p, d: stats.norm.logpdf(d.y, p.theta, d.sigma),
         {"theta": ex.Real(shape=8), "mu": ex.Real(), "tau": ex.Positive()},
-        priors={"theta": lambda p: dist.Normal(p.mu, p.tau), "mu": dist.Normal(0, 5), "tau": dist.HalfCauchy(5)},
+        priors={
+            "theta": lambda p: dist.Normal(p.mu, p.tau),
+            "mu": dist.Normal(0, 5),
+            "tau": dist.HalfCauchy(5),
+        },
     )
     untrusted("DIVERGENCES|RHAT|ESS", ex.sample, model, SCHOOLS)
     untrusted("NO_MODE", ex.laplace, model, SCHOOLS)
@@ -116,7 +123,9 @@ def test_hierarchy_of_two_thousand_with_no_mode():
     y = np.random.default_rng(1).normal(0, 3, 2000)
     posterior = ex.sample(model, y)
     tau = np.linspace(2, 4, 4001)
-    weights = np.exp((logs := st.norm.logpdf(y[:, None], 0, np.hypot(1, tau)).sum(axis=0)) - logs.max())
+    weights = np.exp(
+        (logs := st.norm.logpdf(y[:, None], 0, np.hypot(1, tau)).sum(axis=0)) - logs.max()
+    )
     mean = np.average(tau, weights=weights)
     matches(posterior.draws.tau, mean, np.sqrt(np.average((tau - mean) ** 2, weights=weights)))
 
@@ -183,7 +192,12 @@ def test_arviz_and_pickle():
 def test_diagnostics_match_arviz():
     noise = np.random.default_rng(3).normal(size=(4, 4, 501))
     draws = np.stack(
-        [noise[0], signal.lfilter([1], [1, -0.9], noise[1]), noise[2] * [[5], [1], [1], [1]], np.round(noise[3], 1)]
+        [
+            noise[0],
+            signal.lfilter([1], [1, -0.9], noise[1]),
+            noise[2] * [[5], [1], [1], [1]],
+            np.round(noise[3], 1),
+        ]
     )
     rhat, bulk, tail = convergence(draws)
     close(rhat, array_stats.rhat(draws), 1e-6)

@@ -32,7 +32,13 @@ def is_exact(fits, datasets, rtol=1e-8):
 
 
 def run(code, **environment):
-    return subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True, check=False)
+    return subprocess.run(
+        [sys.executable, "-c", code],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
 
 
 def test_batch_and_its_members():
@@ -129,7 +135,11 @@ def test_one_large_data_set_is_summed_in_blocks(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8 * len(y) / 2
-    close([*fit.params.values(), fit.stderr.mu, fit.n_obs], [mean, sd, sd / len(y) ** 0.5, len(y)], 1e-8)
+    close(
+        [*fit.params.values(), fit.stderr.mu, fit.n_obs],
+        [mean, sd, sd / len(y) ** 0.5, len(y)],
+        1e-8,
+    )
     y[70_000] = np.nan
     with pytest.raises(ex.DataError, match="row 70000"):
         ex.mle(NORMAL, y[:100_000])
@@ -137,7 +147,9 @@ def test_one_large_data_set_is_summed_in_blocks(tmp_path):
 
 def test_a_long_time_series_is_not_split():
     y = np.cumsum(RNG.normal(size=40_000))
-    model = ex.Model(lambda p, y: stats.norm.logpdf(jnp.diff(y, prepend=0.0), 0, p.s), {"s": ex.Positive()})
+    model = ex.Model(
+        lambda p, y: stats.norm.logpdf(jnp.diff(y, prepend=0.0), 0, p.s), {"s": ex.Positive()}
+    )
     close(ex.mle(model, y).params.s ** 2, np.mean(np.diff(y, prepend=0) ** 2), 1e-8)
 
 
@@ -145,7 +157,10 @@ def test_cluster_survives_losing_a_worker():
     data = np.tile(YS, (40, 1))
     local = ex.mle(NORMAL, data, batch=True)
     options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster) as client:
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as client,
+    ):
         victim, killed = next(iter(client.run(os.getpid).values())), threading.Event()
 
         def kill_once_busy():

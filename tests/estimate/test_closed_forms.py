@@ -19,7 +19,11 @@ def test_bernoulli():
     fit = ex.mle(model, [1, 1, 0, 1, 1, 1, 0, 1, 1, 0])
     close([fit.params.q, fit.cov[0, 0]], [0.7, 0.7 * 0.3 / 10], EXACT)
     expected = 7 * np.log(0.7) + 3 * np.log(0.3)
-    close([fit.log_likelihood, fit.aic, fit.bic], [expected, 2 - 2 * expected, np.log(10) - 2 * expected], EXACT)
+    close(
+        [fit.log_likelihood, fit.aic, fit.bic],
+        [expected, 2 - 2 * expected, np.log(10) - 2 * expected],
+        EXACT,
+    )
 
 
 def test_multivariate_gaussian():
@@ -50,7 +54,9 @@ def test_map_is_the_conjugate_posterior():
     ("kind", "to_sigma"), [(ex.Positive, lambda v: v), (ex.Positive, jnp.sqrt), (ex.Real, jnp.exp)]
 )
 def test_invariance(kind, to_sigma):
-    model = ex.Model(lambda p, y: stats.norm.logpdf(y, p.mu, to_sigma(p.v)), {"mu": ex.Real(), "v": kind()})
+    model = ex.Model(
+        lambda p, y: stats.norm.logpdf(y, p.mu, to_sigma(p.v)), {"mu": ex.Real(), "v": kind()}
+    )
     fit = ex.mle(model, Y)
     close([fit.params.mu, to_sigma(fit.params.v)], [Y.mean(), Y.std()], EXACT)
     close(fit.stderr.v * jax.grad(to_sigma)(fit.params.v), Y.std() / np.sqrt(80), EXACT)

@@ -76,7 +76,10 @@ def test_many_parameters_use_lbfgs_and_defer_the_covariance():
 
 
 def test_many_parameters_get_a_verdict():
-    model = ex.Model(lambda p, y: stats.norm.logpdf(y, p.effect + p.level), {"effect": ex.Real(shape=1500), "level": ex.Real()})
+    model = ex.Model(
+        lambda p, y: stats.norm.logpdf(y, p.effect + p.level),
+        {"effect": ex.Real(shape=1500), "level": ex.Real()},
+    )
     flagged(Status.NOT_IDENTIFIED, model, np.random.default_rng(4).normal(size=1500))
     rates = ex.Model(lambda p, y: y * p.b - jnp.exp(p.b), {"b": ex.Real(shape=1500)})
     counts = np.where(np.arange(1500) == 7, 0, 3 + np.arange(1500) % 5)
@@ -96,15 +99,25 @@ def test_a_dense_hessian_that_cannot_fit_is_refused():
 
 @pytest.mark.parametrize(
     "options",
-    [{"method": "lbfgs"}, {"method": optax.adam(0.05)}, {"method": optax.sgd(0.05), "batch_size": 8}],
+    [
+        {"method": "lbfgs"},
+        {"method": optax.adam(0.05)},
+        {"method": optax.sgd(0.05), "batch_size": 8},
+    ],
 )
 def test_other_methods(options):
     fit = ex.mle(NORMAL, Y, **options)
-    close([fit.params.mu, fit.params.s, fit.stderr.mu], [Y.mean(), Y.std(), Y.std() / np.sqrt(40)], 1e-5)
+    close(
+        [fit.params.mu, fit.params.s, fit.stderr.mu],
+        [Y.mean(), Y.std(), Y.std() / np.sqrt(40)],
+        1e-5,
+    )
 
 
 def test_random_bound_is_maximised_by_the_optimiser_alone():
-    model = ex.Model(lambda p, y, key: -((y + jax.random.normal(key, y.shape) - p.m) ** 2), {"m": ex.Real()})
+    model = ex.Model(
+        lambda p, y, key: -((y + jax.random.normal(key, y.shape) - p.m) ** 2), {"m": ex.Real()}
+    )
     method = optax.adam(optax.cosine_decay_schedule(0.1, 2000))
     fit = flagged(Status.NOT_CONVERGED, model, Y, method=method, steps=2000, batch_size=20)
     close(fit.params.m, Y.mean(), atol=0.08)
@@ -127,7 +140,11 @@ def test_jit_vmap_and_grad():
 
 def test_grad_reaches_what_the_model_closes_over():
     def shrunk(width):
-        model = ex.Model(lambda p, y: stats.norm.logpdf(y, p.m), {"m": ex.Real()}, priors={"m": dist.Normal(0, width)})
+        model = ex.Model(
+            lambda p, y: stats.norm.logpdf(y, p.m),
+            {"m": ex.Real()},
+            priors={"m": dist.Normal(0, width)},
+        )
         return ex.map_estimate(model, Y).params.m
 
     close(jax.grad(shrunk)(0.5), jax.grad(lambda width: Y.sum() / (40 + width**-2))(0.5), 1e-8)

@@ -13,7 +13,11 @@ import estimax as ex
 
 X, Y = np.array([0, 1, 1, 0, 1, 0, 1, 1]), np.array([3, 9, 7, 4, 120, 1, 8, 6])
 CLEAN = {"x": X * 1.0, "y": Y * 1.0}
-NOISE = {"note": list("abcdefgh"), "when": pd.date_range("2020-01-01", periods=8), "gap": [None] * 8}
+NOISE = {
+    "note": list("abcdefgh"),
+    "when": pd.date_range("2020-01-01", periods=8),
+    "gap": [None] * 8,
+}
 GROUPS = ex.Model(lambda p, d: stats.norm.logpdf(d.y, p.m[d.g]), {"m": ex.Real(shape=2)})
 LABELS = np.where(X, "treated", "control")
 
@@ -40,7 +44,14 @@ def test_forms_agree(form):
 
 @pytest.mark.parametrize(
     "g",
-    [X.astype(np.uint8), X * 1.0, X == 1, LABELS, pd.Series(LABELS, dtype="category"), pl.Series(LABELS, dtype=pl.Categorical)],
+    [
+        X.astype(np.uint8),
+        X * 1.0,
+        X == 1,
+        LABELS,
+        pd.Series(LABELS, dtype="category"),
+        pl.Series(LABELS, dtype=pl.Categorical),
+    ],
     ids=["uint8", "float", "bool", "text", "pandas", "polars"],
 )
 def test_indices(g):
@@ -48,8 +59,12 @@ def test_indices(g):
 
 
 def test_flags_stay_logical_and_integers_do_not_overflow():
-    model = ex.Model(lambda p, d: jnp.where(~d.skip, -((d.y**12 / 1e24 - p.m) ** 2), 0), {"m": ex.Real()})
-    close(ex.mle(model, {"skip": X == 0, "y": Y}).params.m, np.mean(CLEAN["y"][X == 1] ** 12) / 1e24)
+    model = ex.Model(
+        lambda p, d: jnp.where(~d.skip, -((d.y**12 / 1e24 - p.m) ** 2), 0), {"m": ex.Real()}
+    )
+    close(
+        ex.mle(model, {"skip": X == 0, "y": Y}).params.m, np.mean(CLEAN["y"][X == 1] ** 12) / 1e24
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,7 +77,10 @@ def test_flags_stay_logical_and_integers_do_not_overflow():
         ([1, np.inf, 3, 4, 5, 6, 7, 8], "column 'y' has inf in row 1"),
         (["1", "2", "3,5", "4", "5", "6", "7", "8"], r"column 'y' has '3,5' \(row 2\)"),
         (pd.Series(NOISE["when"]), "column 'y' holds Datetime"),
-        (Y[:5], r"'x' has shape \(8,\).*'y' has shape \(5,\)|'y' has shape \(5,\).*'x' has shape \(8,\)"),
+        (
+            Y[:5],
+            r"'x' has shape \(8,\).*'y' has shape \(5,\)|'y' has shape \(5,\).*'x' has shape \(8,\)",
+        ),
         ([], "empty"),
     ],
 )

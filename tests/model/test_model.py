@@ -31,7 +31,11 @@ def test_a_prior_narrows_the_range():
 
 def test_awkward_names():
     model = ex.Model(
-        lambda p, d: -((d.values - p.shape) ** 2) - (d["lambda"] - p.values) ** 2 - (d.items - p["lambda"]) ** 2,
+        lambda p, d: (
+            -((d.values - p.shape) ** 2)
+            - (d["lambda"] - p.values) ** 2
+            - (d.items - p["lambda"]) ** 2
+        ),
         {"shape": ex.Real(), "values": ex.Real(), "lambda": ex.Real()},
     )
     fit = ex.mle(model, {"values": Y, "lambda": 2 * Y, "items": 3 * Y})

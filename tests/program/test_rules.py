@@ -11,7 +11,9 @@ from estimax.program.hoist import Hoisted
 from estimax.program.incomplete import DIFFERENCED
 from estimax.program.rules import FAST, QUICK_TO_COMPILE
 
-X = np.r_[np.geomspace(1e-30, 1e30, 997), np.linspace(0.01, 20, 999), 1 + np.geomspace(1e-15, 0.1, 50)]
+X = np.r_[
+    np.geomspace(1e-30, 1e30, 997), np.linspace(0.01, 20, 999), 1 + np.geomspace(1e-15, 0.1, 50)
+]
 
 
 @pytest.mark.parametrize(

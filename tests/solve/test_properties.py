@@ -31,7 +31,11 @@ def test_units_order_constants_and_batching_change_nothing(seed):
     rng = np.random.default_rng(seed)
     for status, x, y in varied(rng):
         unit, across = 10 ** rng.uniform(-10, 10, 2)
-        shift, constant, order = 10 ** rng.uniform(0, 6), 10 ** rng.uniform(0, 9), rng.permutation(25)
+        shift, constant, order = (
+            10 ** rng.uniform(0, 6),
+            10 ** rng.uniform(0, 9),
+            rng.permutation(25),
+        )
         changes = [
             ({}, [1, 1, 1], 0),
             ({"y": unit * y, "x": across * x}, [unit, unit / across, unit], 0),
@@ -73,7 +77,11 @@ ORDINARY = {
 def test_few_false_alarms_and_honest_intervals(name):
     model, truth, simulate = ORDINARY[name]
     y = simulate(np.random.default_rng(0))
-    fits = ex.mle(model, y, batch=True) if name in ("normal", "gamma") else ex.mle(model, {"x": X, "y": y}, batch="y")
+    fits = (
+        ex.mle(model, y, batch=True)
+        if name in ("normal", "gamma")
+        else ex.mle(model, {"x": X, "y": y}, batch="y")
+    )
     assert np.mean(~fits.ok) < 0.001
     covered = np.abs(fits.report.estimate - truth) < st.norm.ppf(0.975) * fits.errors
     # Three binomial errors, and 0.005 for Wald intervals being right only to order 1/n.

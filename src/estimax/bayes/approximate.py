@@ -1,7 +1,8 @@
 """Gaussian approximations on the unconstrained scale, checked by importance sampling."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +81,9 @@ def variational(
     task = posterior_task(model, data, request, check_count("draws", draws, 100))
     full = method == "full-rank"
     if full and task.objective.space.size > 2000:
-        raise ModelError('A full-rank guide takes at most 2,000 dimensions. Use method="mean-field".')
+        raise ModelError(
+            'A full-rank guide takes at most 2,000 dimensions. Use method="mean-field".'
+        )
     modes = find_modes(task)
     x, cov, log_mass = heaviest(modes, stay=init is not None)
     root = modes.scale
@@ -93,7 +96,9 @@ def variational(
     return _drawn(task, modes, x, root, 0, draws, seed, method)
 
 
-def gaussian_at_mode(task: Task, modes: Modes, stay: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def gaussian_at_mode(
+    task: Task, modes: Modes, stay: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each member: the mode, a root of the covariance there, and whether they exist."""
     x, cov, log_mass = heaviest(modes, stay)
     peaked = np.isfinite(log_mass)
@@ -108,7 +113,9 @@ def gaussian_at_mode(task: Task, modes: Modes, stay: bool) -> tuple[np.ndarray, 
     return x, root, peaked
 
 
-def _for_members(task: Task, function: Any, each: tuple[Any, ...], common: tuple[Any, ...] = ()) -> Any:
+def _for_members(
+    task: Task, function: Any, each: tuple[Any, ...], common: tuple[Any, ...] = ()
+) -> Any:
     """`map_members`, with a leading axis even for one data set."""
     if task.count is not None:
         return map_members(task, function, each, common, most=8, purpose="large")
@@ -120,11 +127,14 @@ def _colour(root: Any, z: Any) -> Any:
     return z @ root.T if root.ndim == 2 else z * root
 
 
-class _Guide(NamedTuple):
+@dataclass(frozen=True)
+class _Guide:
     full: bool
     steps: int
 
-    def __call__(self, objective: Objective, inputs: Inputs, x: Array, root: Array, key: Array) -> tuple[Array, Array]:
+    def __call__(
+        self, objective: Objective, inputs: Inputs, x: Array, root: Array, key: Array
+    ) -> tuple[Array, Array]:
         import optax  # on use: small fits should not wait for it
 
         def whitened() -> None:
@@ -132,22 +142,37 @@ class _Guide(NamedTuple):
             numpyro.factor("density", objective(x + _colour(root, z), inputs))
 
         kind = autoguide.AutoMultivariateNormal if self.full else autoguide.AutoDiagonalNormal
-        guide = kind(whitened, init_loc_fn=init_to_value(values={"z": jnp.zeros_like(x)}), init_scale=0.5)
+        guide = kind(
+            whitened, init_loc_fn=init_to_value(values={"z": jnp.zeros_like(x)}), init_scale=0.5
+        )
         rate = optax.cosine_decay_schedule(0.05 / (1 + self.full * len(x) / 20), self.steps)
         svi = SVI(whitened, guide, optax.adam(rate), Trace_ELBO(_PARTICLES))
-        state = lax.fori_loop(0, self.steps, lambda _, state: svi.stable_update(state)[0], svi.init(key))
+        state = lax.fori_loop(
+            0, self.steps, lambda _, state: svi.stable_update(state)[0], svi.init(key)
+        )
         fitted = guide.get_posterior(svi.get_params(state))
-        return x + _colour(root, fitted.loc), root @ fitted.scale_tril if self.full else root * fitted.scale
+        return x + _colour(
+            root, fitted.loc
+        ), root @ fitted.scale_tril if self.full else root * fitted.scale
 
 
-def _evaluate(objective: Objective, inputs: Inputs, x: Array, root: Array, z: Array) -> tuple[Array, Array, Array]:
+def _evaluate(
+    objective: Objective, inputs: Inputs, x: Array, root: Array, z: Array
+) -> tuple[Array, Array, Array]:
     points = x + _colour(root, z)
     declared = jax.vmap(objective.space.declared, (0, None))(points, inputs[GIVEN])
     return points, declared, objective.map(lambda x: objective(x, inputs), points)
 
 
 def _drawn(
-    task: Task, modes: Modes, x: np.ndarray, root: np.ndarray, trouble: Any, draws: int, seed: Seed, method: str
+    task: Task,
+    modes: Modes,
+    x: np.ndarray,
+    root: np.ndarray,
+    trouble: Any,
+    draws: int,
+    seed: Seed,
+    method: str,
 ) -> Posterior:
     z = as_generator(seed).normal(size=(draws, x.shape[1]))
     points, samples, density = _for_members(task, _evaluate, (x, root), (z,))
@@ -162,5 +187,12 @@ def _drawn(
     trouble |= Trouble.MISSED_MODE * (missed_mode(points, modes) & usable)
     unknown = np.full(samples.shape[::2], np.nan)
     size = np.where(samples.std(axis=1) > 0, float(draws), np.nan)
-    checks = Checks(unknown, size, size, np.zeros(len(x), int), shape, np.where(alive, trouble, Trouble.BAD_DATA))
+    checks = Checks(
+        unknown,
+        size,
+        size,
+        np.zeros(len(x), int),
+        shape,
+        np.where(alive, trouble, Trouble.BAD_DATA),
+    )
     return conclude(task, samples[:, None], {}, checks, method)

@@ -119,7 +119,10 @@ class _NormalGamma(NamedTuple):
         return _NormalGamma(mean, weight, precision), gained
 
     def marginals(self) -> dict[str, Any]:
-        return {"loc": self._student(1 / self.weight), "variance": dist.InverseGamma(*self.precision)}
+        return {
+            "loc": self._student(1 / self.weight),
+            "variance": dist.InverseGamma(*self.precision),
+        }
 
     def predictive(self) -> Any:
         return self._student(1 + 1 / self.weight)
@@ -158,15 +161,23 @@ class Conjugate(Tabular):
             raise DataError(f"The data must be one column of observations, not of shape {y.shape}.")
         if (rows := np.flatnonzero(~(np.isfinite(y) & self._belief.allows(y)))).size:
             found = f"{y[rows[0]]:g} in {columns.rows_named(rows)}"
-            raise DataError(f"A {self.family} observation cannot be missing or out of range: {found}.")
+            raise DataError(
+                f"A {self.family} observation cannot be missing or out of range: {found}."
+            )
         if not len(y):
             return self
         belief, gained = self._belief.after(y)
-        return Conjugate(self.family, belief, self.log_evidence + float(gained), self.n_obs + len(y))
+        return Conjugate(
+            self.family, belief, self.log_evidence + float(gained), self.n_obs + len(y)
+        )
 
     def table(self) -> Table:
         rows = [
-            (name + "".join(f"[{i}]" for i in index), float(mean), math.sqrt(np.asarray(each.variance)[index]))
+            (
+                name + "".join(f"[{i}]" for i in index),
+                float(mean),
+                math.sqrt(np.asarray(each.variance)[index]),
+            )
             for name, each in self._belief.marginals().items()
             for index, mean in np.ndenumerate(np.asarray(each.mean))
         ]
@@ -200,20 +211,28 @@ def conjugate(family: str, data: Any = (), *, prior: Any, scale: float | None = 
 
 
 def _belief(family: str, prior: Any, scale: float | None) -> _Belief:
-    def single(found: Any, kind: type) -> Any:
+    def single(found: Any, kind: type[dist.Distribution]) -> Any:
         if not isinstance(found, kind) or found.batch_shape:
             raise ModelError(f"The conjugate prior here is one dist.{kind.__name__}.")
         return found
 
     if family == "bernoulli":
-        return _Beta(np.array([single(prior, dist.Beta).concentration0, prior.concentration1], float))
+        return _Beta(
+            np.array([single(prior, dist.Beta).concentration0, prior.concentration1], float)
+        )
     if family == "categorical":
         return _Dirichlet(np.asarray(single(prior, dist.Dirichlet).concentration, float))
     if family == "poisson":
         return _Gamma(float(single(prior, dist.Gamma).concentration), float(prior.rate))
     if scale is not None:
-        return _Normal(float(single(prior, dist.Normal).loc), float(scale / prior.scale) ** 2, scale)
-    if not isinstance(prior, Mapping) or set(prior) != {"loc", "weight", "variance"} or not prior["weight"] > 0:
+        return _Normal(
+            float(single(prior, dist.Normal).loc), float(scale / prior.scale) ** 2, scale
+        )
+    if (
+        not isinstance(prior, Mapping)
+        or set(prior) != {"loc", "weight", "variance"}
+        or not prior["weight"] > 0
+    ):
         raise ModelError(
             'Pass the known scale=, or prior={"loc": m, "weight": k, "variance": '
             "dist.InverseGamma(a, b)} with k > 0."

@@ -34,7 +34,11 @@ class Evidence(Tabular):
     method: str
 
     def table(self) -> Table:
-        columns = {"method": [self.method], "log evidence": [self.log_evidence], "error": [self.error]}
+        columns = {
+            "method": [self.method],
+            "log evidence": [self.log_evidence],
+            "error": [self.error],
+        }
         return Table("Marginal likelihood", columns, digits=[6])
 
 
@@ -62,7 +66,12 @@ class BayesFactors(Tabular):
 
 
 def evidence(
-    posterior: Posterior, *, method: str = "bridge", seed: Seed = 0, model: Model | None = None, data: Any = None
+    posterior: Posterior,
+    *,
+    method: str = "bridge",
+    seed: Seed = 0,
+    model: Model | None = None,
+    data: Any = None,
 ) -> Evidence:
     """The log marginal likelihood of a posterior's model and data.
 
@@ -89,7 +98,9 @@ def evidence(
         (x,), (root,), (peaked,) = gaussian_at_mode(task, find_modes(task), stay=False)
         if not peaked:
             raise ModelError('This posterior has no well-defined mode. Use method="bridge".')
-        return Evidence(float(_density(task, x[None])[0] + _log_volume(root) + constant), math.nan, method)
+        return Evidence(
+            float(_density(task, x[None])[0] + _log_volume(root) + constant), math.nan, method
+        )
     if posterior.method != "NUTS":
         raise ModelError('Bridge sampling needs draws from ex.sample. Or pass method="laplace".')
     value, error = _bridge(task, posterior, as_generator(seed))
@@ -118,7 +129,12 @@ def bayes_factors(
     found = [m if hasattr(m, "log_evidence") else evidence(m, seed=seed) for m in models.values()]
     logs, errors = np.array([(each.log_evidence, getattr(each, "error", 0.0)) for each in found]).T
     weighted = logs + log_probabilities(prior, (len(logs),))
-    columns = logs, logs - logs[0], np.r_[0, np.hypot(errors[0], errors[1:])], special.softmax(weighted)
+    columns = (
+        logs,
+        logs - logs[0],
+        np.r_[0, np.hypot(errors[0], errors[1:])],
+        special.softmax(weighted),
+    )
     return BayesFactors(*(dict(zip(models, column.tolist(), strict=True)) for column in columns))
 
 
@@ -133,7 +149,9 @@ def log_probabilities(weights: Any, shape: tuple[int, ...]) -> np.ndarray:
 def _same_data(first: Task, second: Task) -> bool:
     a, b = first.objective, second.objective
     common = a.shapes.keys() & b.shapes.keys() & {first.model.observed or "<array>", "y"}
-    return a.n_terms == b.n_terms and all(np.array_equal(first.arrays[n], second.arrays[n]) for n in common)
+    return a.n_terms == b.n_terms and all(
+        np.array_equal(first.arrays[n], second.arrays[n]) for n in common
+    )
 
 
 def _flat_priors(objective: Objective) -> float:
@@ -142,7 +160,9 @@ def _flat_priors(objective: Objective) -> float:
     for name, kind in space.kinds.items():
         if not space.varies(name):
             if callable(part := prior.parts.get(name)) and not hasattr(part, "log_prob"):
-                raise ModelError(f"{name!r} is fixed but has a hierarchical prior. Remove that prior.")
+                raise ModelError(
+                    f"{name!r} is fixed but has a hierarchical prior. Remove that prior."
+                )
             continue
         free = ~space.fixed[space.entries.slices[name]].reshape(kind.shape)
         flat = prior.function is None and name not in prior.parts
@@ -150,7 +170,9 @@ def _flat_priors(objective: Objective) -> float:
             total -= float(np.sum(free * np.log(kind.high - kind.low)))
         elif flat and isinstance(kind, Simplex):
             total += math.prod(kind.stack) * math.lgamma(kind.event[0])
-        elif reason := prior.improper(name) or (not free.all() and f"only part of {name!r} is fixed"):
+        elif reason := prior.improper(name) or (
+            not free.all() and f"only part of {name!r} is fixed"
+        ):
             raise ModelError(
                 f"The evidence needs a normalised prior, but {reason}. Give every free parameter "
                 "a proper NumPyro distribution."
@@ -179,18 +201,29 @@ def _bridge(task: Task, posterior: Posterior, rng: np.random.Generator) -> tuple
     """Meng and Wong's optimal bridge to a Gaussian, with the posterior mirrored about its mean
     to remove skew. Each half of the draws is bridged to a Gaussian fitted to the other half."""
     chains, draws, entries = posterior.samples.shape
-    x = np.asarray(task.objective.kernel(_unconstrained, "once")(posterior.samples.reshape(-1, entries)))
+    x = np.asarray(
+        task.objective.kernel(_unconstrained, "once")(posterior.samples.reshape(-1, entries))
+    )
     size, half = x.shape[1], draws // 2
     halves = np.split(x.reshape(chains, draws, size)[:, : 2 * half], 2, axis=1)
     if chains * half < 5 * size:
-        raise ModelError(f"Bridge sampling in {size} dimensions needs more draws=: {10 * size} in all.")
+        raise ModelError(
+            f"Bridge sampling in {size} dimensions needs more draws=: {10 * size} in all."
+        )
 
     def one(fitted: np.ndarray, used: np.ndarray) -> tuple[float, float]:
         fitted, used = fitted.reshape(-1, size), used.reshape(-1, size)
         mean, root = fitted.mean(axis=0), root_of(np.atleast_2d(np.cov(fitted.T)))
-        z = np.vstack([np.linalg.solve(root, (used - mean).T).T, rng.normal(size=(_PROPOSALS * len(used), size))])
+        z = np.vstack(
+            [
+                np.linalg.solve(root, (used - mean).T).T,
+                rng.normal(size=(_PROPOSALS * len(used), size)),
+            ]
+        )
         mirrored = _density(task, mean + np.vstack([z, -z]) @ root.T).reshape(2, -1)
-        ratios = np.logaddexp(*mirrored) - math.log(2) + np.sum(z**2, axis=1) / 2 + _log_volume(root)
+        ratios = (
+            np.logaddexp(*mirrored) - math.log(2) + np.sum(z**2, axis=1) / 2 + _log_volume(root)
+        )
         ours, theirs = np.split(ratios - math.log(_PROPOSALS), [len(used)])
 
         def imbalance(value: float) -> float:
@@ -200,7 +233,9 @@ def _bridge(task: Task, posterior: Posterior, rng: np.random.Generator) -> tuple
         inward, outward = special.expit(value - ours), special.expit(theirs - value)
         variance = outward.var() / outward.mean() ** 2 / len(outward)
         if inward.var() > 0:
-            variance += inward.var() / inward.mean() ** 2 / effective_size(inward.reshape(chains, -1))
+            variance += (
+                inward.var() / inward.mean() ** 2 / effective_size(inward.reshape(chains, -1))
+            )
         return value, variance
 
     values, variances = np.array([one(*halves), one(*halves[::-1])]).T

@@ -87,24 +87,32 @@ def grid_posterior(
     else:
         values, log_cells = _listed(hypotheses or [])
     shape, space = log_cells.shape, task.objective.space
-    points, known = assign(space.kinds, space.entries, {"grid": {**(fixed or {}), **values}}, log_cells.size)
+    points, known = assign(
+        space.kinds, space.entries, {"grid": {**(fixed or {}), **values}}, log_cells.size
+    )
     if not known.all():
         names = listed(np.array(space.entries.labels)[~known])
         raise ModelError(f"There is no value for {names}. Add it to the points, or to fixed=.")
 
     inputs, kernel = task.inputs(), task.objective.kernel(_densities, "large")
     pieces = in_parallel(
-        lambda start: jax.device_get(kernel(inputs, padded(points[start : start + _CHUNK], _CHUNK))),
+        lambda start: jax.device_get(
+            kernel(inputs, padded(points[start : start + _CHUNK], _CHUNK))
+        ),
         range(0, len(points), _CHUNK),
     )
     *densities, usable = zip(*pieces, strict=True)
     if not usable[0]:
         raise diagnose.bad_values(task.objective, task.arrays, task.kept)
-    log_likelihood, log_prior = (np.concatenate(each)[: len(points)].reshape(shape) for each in densities)
+    log_likelihood, log_prior = (
+        np.concatenate(each)[: len(points)].reshape(shape) for each in densities
+    )
     if prior is None:
         log_prior = np.where(np.isnan(log_prior), -np.inf, log_prior) + log_cells
         if not np.isfinite(log_prior.max()):
-            raise ModelError("The prior density is zero at every point, or infinite at one. Move the points.")
+            raise ModelError(
+                "The prior density is zero at every point, or infinite at one. Move the points."
+            )
         prior = np.exp(log_prior - log_prior.max())
     log_prior = log_probabilities(prior, shape)
     joint = np.where(log_prior > -np.inf, log_likelihood, 0) + log_prior
@@ -120,8 +128,10 @@ def grid_posterior(
     columns = {"parameter": space.entries.labels, "mean": mean, "sd": sd, "mode": mode}
     notes = [f"Log evidence {log_evidence:.4f}."]
     table = Table(f"Posterior over {len(points):,} points", columns, notes, digits_for(mean, sd))
-    named = map(space.entries.split, (points.reshape(*shape, -1), mean, sd, mode))
-    return GridPosterior(next(named), np.exp(log_prior), log_likelihood, probability, log_evidence, *named, table)  # type: ignore[call-arg]
+    named, mean, sd, mode = map(space.entries.split, (points.reshape(*shape, -1), mean, sd, mode))
+    return GridPosterior(
+        named, np.exp(log_prior), log_likelihood, probability, log_evidence, mean, sd, mode, table
+    )
 
 
 def _combinations(grid: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -129,7 +139,9 @@ def _combinations(grid: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], np.nd
     if not axes or any(a.ndim != 1 or len(a) < 2 or not np.all(np.diff(a) > 0) for a in axes):
         raise ModelError("Each axis of a grid needs increasing values. For one value, use fixed=.")
     if (count := math.prod(map(len, axes))) > _MOST_POINTS:
-        raise ModelError(f"This grid has {count:,} points; the limit is {_MOST_POINTS:,}. Use ex.sample.")
+        raise ModelError(
+            f"This grid has {count:,} points; the limit is {_MOST_POINTS:,}. Use ex.sample."
+        )
     widths = np.meshgrid(*(np.log(np.gradient(axis)) for axis in axes), indexing="ij", sparse=True)
     values = (each.ravel() for each in np.meshgrid(*axes, indexing="ij"))
     return dict(zip(grid, values, strict=True)), np.asarray(sum(widths))
@@ -137,7 +149,9 @@ def _combinations(grid: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], np.nd
 
 def _listed(hypotheses: Sequence[Mapping[str, Any]]) -> tuple[dict[str, np.ndarray], np.ndarray]:
     if not hypotheses or any(set(each) != set(hypotheses[0]) for each in hypotheses):
-        raise ModelError('hypotheses must be a list such as [{"q": 0.5}, {"q": 0.9}], alike in names.')
+        raise ModelError(
+            'hypotheses must be a list such as [{"q": 0.5}, {"q": 0.9}], alike in names.'
+        )
     values = {name: np.array([each[name] for each in hypotheses], float) for name in hypotheses[0]}
     return values, np.zeros(len(hypotheses))
 

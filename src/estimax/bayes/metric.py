@@ -43,7 +43,9 @@ def root_of(cov: np.ndarray) -> np.ndarray:
     return scale * _power(cov / scale / scale.mT, 0.5)
 
 
-def refine(metric: Metric, x: np.ndarray, gradients: np.ndarray) -> tuple[Metric, np.ndarray, np.ndarray]:
+def refine(
+    metric: Metric, x: np.ndarray, gradients: np.ndarray
+) -> tuple[Metric, np.ndarray, np.ndarray]:
     """From centred draws and whitened gradients, of shape (member, draw, dimension): the new
     metric, the most that it changed a log-length, and how far from Gaussian they are (0 to 2)."""
     count, size = x.shape[1:]
@@ -52,7 +54,9 @@ def refine(metric: Metric, x: np.ndarray, gradients: np.ndarray) -> tuple[Metric
         x = x @ np.linalg.inv(metric.matrix).mT
     else:
         shrink = (1 / (1 + metric.stretch) - 1)[:, None]
-        gradients = (gradients + gradients @ metric.axes * shrink @ metric.axes.mT) / metric.scale[:, None]
+        gradients = (gradients + gradients @ metric.axes * shrink @ metric.axes.mT) / metric.scale[
+            :, None
+        ]
     with np.errstate(all="ignore"):
         scale = (x.var(axis=1) / gradients.var(axis=1)) ** 0.25
         fallback = 1 if dense else metric.scale
@@ -83,7 +87,11 @@ def refine(metric: Metric, x: np.ndarray, gradients: np.ndarray) -> tuple[Metric
     strongest = np.argsort(-np.abs(logs), axis=1)[:, :_RANK]
     axes = span @ np.take_along_axis(axes, strongest[:, None], axis=2)
     stretch = np.expm1(np.take_along_axis(logs, strongest, axis=1))
-    return Metric(None, scale, axes, stretch), np.abs(np.log(scale / metric.scale)).max(axis=1), mismatch
+    return (
+        Metric(None, scale, axes, stretch),
+        np.abs(np.log(scale / metric.scale)).max(axis=1),
+        mismatch,
+    )
 
 
 def _widest(draws: np.ndarray) -> np.ndarray:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-
 from scipy import special
 
 from estimax.bayes.metric import root_of
@@ -43,16 +42,20 @@ def find_modes(task: Task) -> Modes:
     if size == 0:
         raise ModelError("Every parameter is fixed, so there is no posterior to draw from.")
     purpose: Purpose = "latency" if size <= MOST_DENSE else "large"
-    search = partial(map_members, task, _dense if size <= MOST_DENSE else _sparse, most=16, purpose=purpose)
+    search = partial(
+        map_members, task, _dense if size <= MOST_DENSE else _sparse, most=16, purpose=purpose
+    )
     starts = np.full((task.count, size) if task.count else size, np.nan)
     modes = search((starts,))
 
     # A start outside the support is not the data's fault until others have been tried.
     lost = np.flatnonzero(~np.isfinite(modes.value) & np.isfinite(modes.x[..., 0, 0]))
     if len(lost) and kernels.can_diagnose(task.objective):
-        for index in lost:
+        for index in lost.tolist():
             one, x = task if task.count is None else task.member(index), modes.x[..., 0, :]
-            np.atleast_2d(starts)[index] = finish(one.objective, one.arrays, np.atleast_2d(x)[index]).x
+            np.atleast_2d(starts)[index] = finish(
+                one.objective, one.arrays, np.atleast_2d(x)[index]
+            ).x
         modes = search((starts,))
     if task.count is None and not np.isfinite(modes.value):
         blame = diagnose.bad_values if np.isnan(modes.x[0]).any() else diagnose.impossible
@@ -76,9 +79,17 @@ def missed_mode(x: np.ndarray, modes: Modes) -> np.ndarray:
         places, covs, masses = (array[member] for array in (modes.x, modes.cov, modes.log_mass))
         errors = np.sqrt(np.diag(covs[masses.argmax()]))
         heavy = np.flatnonzero(masses > masses.max() - np.log(50))
-        distinct = heavy[np.unique(np.round((places[heavy] - places[masses.argmax()]) / errors), axis=0, return_index=True)[1]]
+        distinct = heavy[
+            np.unique(
+                np.round((places[heavy] - places[masses.argmax()]) / errors),
+                axis=0,
+                return_index=True,
+            )[1]
+        ]
         for k in distinct if len(distinct) > 1 or masses.argmax() > 0 else ():
-            offsets = np.linalg.solve(root_of(covs[k]), (x[member].reshape(-1, x.shape[-1]) - places[k]).T)
+            offsets = np.linalg.solve(
+                root_of(covs[k]), (x[member].reshape(-1, x.shape[-1]) - places[k]).T
+            )
             near = np.mean(np.sum(offsets**2, axis=0) < special.chdtri(x.shape[-1], 1e-3))
             missed[member] |= near < 0.05 * np.exp(masses[k] - special.logsumexp(masses[distinct]))
     return missed
@@ -96,7 +107,7 @@ def _dense(objective: Objective, inputs: Inputs, start: Array) -> Modes:
     # Further starts are a small cost beside sampling only while the Hessian is small.
     count = _STARTS if size <= 24 else 2
 
-    def visit(first: Modes, turn: tuple[Array, Array]) -> tuple[Modes, Modes]:
+    def visit(first: Modes, turn: Any) -> tuple[Modes, Modes]:
         number, noise = turn
         errors, trusted = jnp.sqrt(jnp.diag(first.cov)), jnp.isfinite(first.log_mass)
         other = multistart.elsewhere(objective, inputs, first.x, errors, trusted, noise, number - 1)
@@ -113,7 +124,9 @@ def _dense(objective: Objective, inputs: Inputs, start: Array) -> Modes:
         runaway = ~peaked & (jnp.abs(x) > np.where(logarithmic, 60, 1e30))
         x = jnp.where(runaway, origin, x)
         scale = jnp.where(collapsed | ~jnp.isfinite(scale), 1, scale)
-        scale = jnp.where(peaked, scale, jnp.minimum(scale, jnp.where(logarithmic, 1, 1 + jnp.abs(x))))
+        scale = jnp.where(
+            peaked, scale, jnp.minimum(scale, jnp.where(logarithmic, 1, 1 + jnp.abs(x)))
+        )
         value = jnp.where(jnp.isfinite(value) | (number > 0), value, objective(origin, inputs))
         found = Modes(x, cov, jnp.where(peaked, log_mass, -np.inf), scale, value)
         return newton.choose(number == 0, found, first), found

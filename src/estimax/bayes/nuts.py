@@ -58,8 +58,12 @@ def run(objective: Objective, own: Inputs, shared: Inputs, orders: Orders, chain
         function = jax.value_and_grad(lambda x: objective(x, own | shared))
         return (repaired(function) if objective.singular else function)(x)
 
-    one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), (chains.x[:, 0], own))
-    hoisted = Hoisted(density, *one, shared, FAST_LOGS if on_cpu() and objective.size > 32 else {})
+    x, one = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), (chains.x[:, 0], own)
+    )
+    hoisted = Hoisted(
+        density, x, one, shared, FAST_LOGS if on_cpu() and objective.size > 32 else {}
+    )
     common = hoisted.store_shared(shared)
 
     def member(given: tuple[Inputs, Orders, Chain]) -> Record:
@@ -102,7 +106,9 @@ def _walk(
     def kinetic(_: Any, momentum: Array) -> Array:
         return jnp.sum(momentum**2) / 2
 
-    def shorten(carry: tuple[IntegratorState, Array, Array]) -> tuple[IntegratorState, Array, Array]:
+    def shorten(
+        carry: tuple[IntegratorState, Array, Array],
+    ) -> tuple[IntegratorState, Array, Array]:
         """The first turn looks at the centre, to know how low a start is too low."""
         _, limit, turn = carry
         z = start.kick * jnp.where((turn > 0) & (turn < 30), 0.5 ** (turn - 1), 0)
@@ -127,10 +133,19 @@ def _walk(
         state, step_size, record = carry
         state = state._replace(r=momenta[i])
         depth = (orders.depth, MOST_DEPTH)
-        tree = build_tree(leapfrog, kinetic, state, jnp.ones(size), step_size, keys[i], max_tree_depth=depth)
+        tree = build_tree(
+            leapfrog, kinetic, state, jnp.ones(size), step_size, keys[i], max_tree_depth=depth
+        )
         state = IntegratorState(tree.z_proposal, state.r, tree.z_proposal_pe, tree.z_proposal_grad)
         accepted = tree.sum_accept_probs / tree.num_proposals
-        stats = (-state.potential_energy, tree.z_proposal_energy, accepted, step_size, tree.num_proposals, tree.diverging)
+        stats = (
+            -state.potential_energy,
+            tree.z_proposal_energy,
+            accepted,
+            step_size,
+            tree.num_proposals,
+            tree.diverging,
+        )
         rows = state.z, -state.z_grad, jnp.stack([jnp.asarray(stat, zeros.dtype) for stat in stats])
         # Robbins-Monro, which settles in far fewer steps than dual averaging.
         timid = (accepted > 0.999) & (orders.rate > 1)
@@ -139,5 +154,7 @@ def _walk(
         return state, step_size, jax.tree.map(lambda a, row: a.at[i].set(row), record, rows)
 
     blank = jnp.zeros((length, size)), jnp.zeros((length, size)), jnp.zeros((length, len(STATS)))
-    z, gradient, stats = lax.fori_loop(0, orders.steps, transition, (first, start.step_size, blank))[2]
+    z, gradient, stats = lax.fori_loop(
+        0, orders.steps, transition, (first, start.step_size, blank)
+    )[2]
     return centre + jax.vmap(metric.colour)(z), gradient, stats

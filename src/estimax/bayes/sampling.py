@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import special
 
 from estimax.bayes import metric as metrics
 from estimax.bayes import nuts
@@ -82,14 +81,19 @@ def sample(
     modes = find_modes(task)
     samples = np.full((task.count or 1, chains, draws, model.entries.size), np.nan)
     stats = np.zeros((*samples.shape[:3], len(nuts.STATS)))
-    mixing, trouble = np.full((3, *samples.shape[::3]), np.nan), np.full(len(samples), Trouble.BAD_DATA)
+    mixing, trouble = (
+        np.full((3, *samples.shape[::3]), np.nan),
+        np.full(len(samples), Trouble.BAD_DATA),
+    )
     for members, found in _groups(task, modes, controls, seed, stay=init is not None):
         samples[members], stats[members], mixing[:, members], trouble[members] = found
 
     named = dict(zip(nuts.STATS, np.moveaxis(stats, -1, 0), strict=True))
     named |= {"n_steps": named["n_steps"].astype(int), "diverging": named["diverging"] > 0}
     divergences = named["diverging"].sum(axis=(1, 2))
-    checks = Checks(*mixing, divergences, np.full(len(samples), np.nan), trouble)  # type: ignore[call-arg]
+    checks = Checks(
+        mixing[0], mixing[1], mixing[2], divergences, np.full(len(samples), np.nan), trouble
+    )
     unmixed, scarce = (flags.any(axis=-1) for flags in trust.poorly_mixed(checks))
     trouble |= Trouble.RHAT * unmixed | Trouble.ESS * scarce
     trouble |= Trouble.DIVERGENCES * (divergences > trust.MOST_DIVERGENT * chains * draws)
@@ -142,7 +146,9 @@ def _groups(task: Task, modes: Modes, controls: Controls, seed: Seed, stay: bool
                 return some(slice(None))
             records = list(in_parallel(some, (slice(i, i + 1) for i in range(controls.chains))))
             tick(int(orders.steps[0]))
-            return nuts.Record(*(np.concatenate(each, axis=1) for each in zip(*records, strict=True)))
+            return nuts.Record(
+                *(np.concatenate(each, axis=1) for each in zip(*records, strict=True))
+            )
 
         chosen = Modes(*(array[padded(members, size)] for array in modes))
         alive = np.isfinite(chosen.value) & (np.arange(size) < len(members))
@@ -177,15 +183,19 @@ def _beginning(modes: Modes, alive: np.ndarray, stay: bool) -> tuple[np.ndarray,
     if not cov.size:
         return x, metrics.diagonal(scale)
     peaked = (alive & np.isfinite(log_mass))[:, None, None]
-    return x, metrics.Metric(metrics.root_of(np.where(peaked, cov, np.eye(x.shape[1]) * scale[:, None] ** 2)))
+    return x, metrics.Metric(
+        metrics.root_of(np.where(peaked, cov, np.eye(x.shape[1]) * scale[:, None] ** 2))
+    )
 
 
-def _roaming(x: np.ndarray, modes: Modes, start: np.ndarray, rhat: np.ndarray, logarithmic: np.ndarray) -> np.ndarray:
+def _roaming(
+    x: np.ndarray, modes: Modes, start: np.ndarray, rhat: np.ndarray, logarithmic: np.ndarray
+) -> np.ndarray:
     """Whether the chains went much too far, or not far enough to find a mode that is known."""
     with np.errstate(all="ignore"):
         travel = np.abs(x - start[:, None, None]).max(axis=(1, 2))
         far = ~(travel < np.where(logarithmic, 100, 1e6 * (modes.scale + np.abs(start))))
-        drifted = far.any(axis=1) & ((rhat > trust.MOST_RHAT).any(axis=1) | (far & logarithmic).any(axis=1))
+        drifted = far.any(axis=1) & (
+            (rhat > trust.MOST_RHAT).any(axis=1) | (far & logarithmic).any(axis=1)
+        )
     return Trouble.DRIFT * drifted | Trouble.MISSED_MODE * missed_mode(x, modes)
-
-

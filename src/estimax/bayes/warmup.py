@@ -70,7 +70,9 @@ class Chains:
             diverged = (share > MOST_DIVERGENT) & (share < _HARD_EDGE)
             if not (again := diverged & (self._target < 0.975)).any():
                 break
-            self._target = np.where(again, 1 - np.maximum((1 - self._target) / 3, 0.01), self._target)
+            self._target = np.where(
+                again, 1 - np.maximum((1 - self._target) / 3, 0.01), self._target
+            )
             self._step_size[again] *= 0.6
             self._tune(_LAST, again)
             redrawn = self._run(self._controls.draws, again, MOST_DEPTH, rate=0.0)
@@ -82,7 +84,9 @@ class Chains:
         """Settle on one step size for all of a member's chains."""
         record = self._run(length, moving, MOST_DEPTH, rate=0.7)
         steps = np.log(np.maximum(record.stats[:, :, record.stats.shape[2] // 4 :, _STEP], 1e-300))
-        self._step_size[moving] = np.exp(np.median(steps.mean(axis=2), axis=1, keepdims=True))[moving]
+        self._step_size[moving] = np.exp(np.median(steps.mean(axis=2), axis=1, keepdims=True))[
+            moving
+        ]
 
     def _run(self, steps: int, moving: np.ndarray, depth: int, rate: float) -> Record:
         pieces, each = [], np.ones(len(moving))
@@ -90,18 +94,26 @@ class Chains:
         for done in range(0, steps, self._length):
             count = min(self._length, steps - done)
             keys = self._rng.integers(2**32, size=(*self._step_size.shape, 2), dtype=np.uint32)
-            orders = Orders(self._metric, count * moving, depths, self._target, rate * each / (1 + done / 8))
+            orders = Orders(
+                self._metric, count * moving, depths, self._target, rate * each / (1 + done / 8)
+            )
             record = self._advance(orders, Chain(self._x, self._kick, self._step_size, keys))
             pieces.append(Record(*(array[:, :, :count] for array in record)))
             self._x = np.where(moving[:, None, None], pieces[-1].x[:, :, -1], self._x)
-            self._step_size = np.where(moving[:, None], pieces[-1].stats[:, :, -1, _STEP], self._step_size)
+            self._step_size = np.where(
+                moving[:, None], pieces[-1].stats[:, :, -1, _STEP], self._step_size
+            )
             self._kick = np.zeros_like(self._kick)
         return Record(*(np.concatenate(parts, axis=2) for parts in zip(*pieces, strict=True)))
 
     def _learn(self, record: Record, busy: np.ndarray, late: bool) -> np.ndarray:
         """Update the metric and the target. Returns which members need another window."""
         x, gradient, _, stats = (array[:, :, array.shape[2] // 4 :] for array in record)
-        usable = busy & (np.abs(x).max(axis=(1, 2, 3)) < 1e100) & (np.abs(gradient).max(axis=(1, 2, 3)) < 1e100)
+        usable = (
+            busy
+            & (np.abs(x).max(axis=(1, 2, 3)) < 1e100)
+            & (np.abs(gradient).max(axis=(1, 2, 3)) < 1e100)
+        )
         chosen = np.flatnonzero(usable)
         unsettled = np.zeros(len(busy), bool)
         if not len(chosen):
@@ -109,20 +121,28 @@ class Chains:
 
         def centred(array: np.ndarray) -> np.ndarray:
             array = array[chosen]
-            return (array - array.mean(axis=2, keepdims=True)).reshape(len(chosen), -1, array.shape[-1])
+            return (array - array.mean(axis=2, keepdims=True)).reshape(
+                len(chosen), -1, array.shape[-1]
+            )
 
         old = jax.tree.map(lambda array: array[chosen], self._metric)
         new, change, mismatch = metrics.refine(old, centred(x), centred(gradient))
-        self._metric = jax.tree.map(lambda whole, part: _with_rows(whole, chosen, part), self._metric, new)
+        self._metric = jax.tree.map(
+            lambda whole, part: _with_rows(whole, chosen, part), self._metric, new
+        )
         # Once the step has settled, a divergence is the posterior's doing.
         share = stats[chosen, :, stats.shape[2] // 4 :, _DIVERGING].mean(axis=(1, 2))
         diverged = (share > 0) & (share < _HARD_EDGE) & late
         if self._controls.target_accept is None:
             target = self._target[chosen]
             # The further from Gaussian, the more the curvature varies from place to place.
-            target = np.maximum(target, 0.8 + np.minimum(0.4 * mismatch, 0.12) * (late & (share < _HARD_EDGE)))
+            target = np.maximum(
+                target, 0.8 + np.minimum(0.4 * mismatch, 0.12) * (late & (share < _HARD_EDGE))
+            )
             diverged &= target < 0.93
-            self._target = _with_rows(self._target, chosen, np.where(diverged, (1 + target) / 2, target))
+            self._target = _with_rows(
+                self._target, chosen, np.where(diverged, (1 + target) / 2, target)
+            )
         unsettled[chosen] = (change > 0.5) | diverged | ((mismatch > 0.1) & (not late))
         return unsettled
 

@@ -83,7 +83,9 @@ def from_numpyro(function: Callable[..., Any], data: Any) -> Model:
         raise ModelError("The function needs a latent site and an observed one. Is y in the data?")
 
     def prior(name: str, p: Any) -> Any:
-        return sites(p, viewed({n: jnp.ones(a.shape, a.dtype) for n, a in blanks.items()}))[name]["fn"]
+        return sites(p, viewed({n: jnp.ones(a.shape, a.dtype) for n, a in blanks.items()}))[name][
+            "fn"
+        ]
 
     def log_priors(arrays: Any, p: Any) -> list[Any]:
         trace = sites(p, viewed(arrays))

@@ -57,8 +57,8 @@ def _in_lanes(objective: Objective, own: Inputs, shared: Inputs, count: Array) -
         return kernels.expansion(lambda x: objective(x, own | shared), objective, x)
 
     x = jax.vmap(lambda own: kernels.usable_start(objective, own | shared))(own)
-    one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), (x, own))
-    hoisted = Hoisted(evaluate, *one, shared, FAST if on_cpu() else QUICK_TO_COMPILE)
+    point, one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), (x, own))
+    hoisted = Hoisted(evaluate, point, one, shared, FAST if on_cpu() else QUICK_TO_COMPILE)
     common = hoisted.store_shared(shared)
     stored = jax.vmap(lambda own: hoisted.store_own(own, shared))(own)
 

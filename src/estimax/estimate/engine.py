@@ -1,6 +1,6 @@
 """Chooses a driver for a task, and turns what it reports into a `Fit`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from estimax.estimate import kernels, multistart, stochastic, traced
 from estimax.estimate.batch import fit_batch
 from estimax.estimate.precision import refuse_spoiled
 from estimax.estimate.single import finish, fit_one
-from estimax.execute.devices import is_traced
+from estimax.execute.devices import has_doubles, is_traced
 from estimax.model import diagnose
 from estimax.model.columns import rows_named
 from estimax.model.members import map_members
@@ -75,7 +75,7 @@ def estimate(task: Task, settings: Settings) -> Fit:
     settings.check(task)
     if is_traced():
         return maximise(task, settings)
-    if not jax.config.jax_enable_x64:
+    if not has_doubles():
         for part in task.parts:
             shared = {name: np.asarray(values)[None] for name, values in part.shared.items()}
             refuse_spoiled({n: (shared | part.own)[n][:] for n in part.objective.shapes})
@@ -93,6 +93,7 @@ def estimate(task: Task, settings: Settings) -> Fit:
 def maximise(task: Task, settings: Settings) -> Fit:
     """Fit without raising or warning: the verdict is in `status` alone."""
     starts = settings.starts
+    others: Iterable[Task]
     if isinstance(starts, Sequence) and starts:
         report, refitted = _from_start(_restarted(task, starts[0]), settings)
         others = (_restarted(task, start) for start in starts[1:])

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from estimax.errors import ModelError
+from estimax.execute.devices import has_doubles
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
 from estimax.program.derivatives import Quadratic, expand, expand_forward, expand_scalars
 from estimax.program.flat import rewrite
@@ -28,15 +29,15 @@ _MOST_FOR_HESSIAN = 15_000  # a few copies of this matrix fill 8 GB
 def check_dense(size: int) -> None:
     if size > _MOST_FOR_HESSIAN:
         raise ModelError(
-            f"A dense Hessian of {size:,} parameters would take {8e-9 * size**2:,.0f} GB; the limit "
-            f"is {_MOST_FOR_HESSIAN:,}. The default method (L-BFGS) finds the estimate without it. "
+            f"A dense Hessian of {size:,} parameters would take {8e-9 * size**2:,.0f} GB; the "
+            f"limit is {_MOST_FOR_HESSIAN:,}. The default method (L-BFGS) needs none. "
             "For errors, use ex.sample or ex.variational, or hold most parameters with fixed=."
         )
 
 
 def can_diagnose(objective: Objective) -> bool:
     """Whether the careful solver can take over."""
-    return bool(jax.config.jax_enable_x64) and objective.space.size <= _MOST_FOR_DIAGNOSIS
+    return has_doubles() and objective.space.size <= _MOST_FOR_DIAGNOSIS
 
 
 def expansion(function: Callable[[Any], Array], objective: Objective, x: Array) -> Quadratic:

@@ -22,11 +22,19 @@ def another_start(
     if first.cov.size:
         spread = jnp.sqrt(jnp.diag(first.cov)[np.flatnonzero(space.independent())])
     trusted = (first.reason == Reason.SOUND) | (first.reason == Reason.KINK)
-    return space.declared(elsewhere(objective, inputs, first.x, spread, trusted, noise, number), given)
+    return space.declared(
+        elsewhere(objective, inputs, first.x, spread, trusted, noise, number), given
+    )
 
 
 def elsewhere(
-    objective: Objective, inputs: Inputs, found: Array, errors: Array, trusted: Array, noise: Array, number: Any
+    objective: Objective,
+    inputs: Inputs,
+    found: Array,
+    errors: Array,
+    trusted: Array,
+    noise: Array,
+    number: Any,
 ) -> Array:
     """Another start, given one optimum. No one scale suits every model, so they take turns."""
     origin, landmarks = objective.start(inputs), objective.landmarks(inputs)
@@ -37,10 +45,18 @@ def elsewhere(
     spread = jnp.where(errors > 0, errors * jnp.sqrt(objective.n_obs(inputs)), size)
     datum = landmarks[(jnp.abs(noise[1]) * 1e6).astype(int) % len(landmarks)]
     z = noise[0]
-    choices = [datum, found + spread * z, found + size * z, -found + spread * z / 4, origin + 3 * spread * z]
+    choices = [
+        datum,
+        found + spread * z,
+        found + size * z,
+        -found + spread * z / 4,
+        origin + 3 * spread * z,
+    ]
     # A scale that collapsed or ran to its bound is no guide.
     logarithmic = jnp.where(trusted, found, origin) + z * jnp.where(number % 3 == 2, 2.0, 0.7)
-    return jnp.where(objective.space.ends.logarithmic, logarithmic, jnp.stack(choices)[number % len(choices)])
+    return jnp.where(
+        objective.space.ends.logarithmic, logarithmic, jnp.stack(choices)[number % len(choices)]
+    )
 
 
 def better(best: Report, found: Report) -> Report:

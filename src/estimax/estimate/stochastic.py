@@ -1,6 +1,7 @@
 """Ascent by any optax optimiser, on all the data or on minibatches."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,8 @@ from estimax.solve.newton import off_round_numbers
 _STRIDE = 100  # steps in one compiled call
 
 
-class Ascent(NamedTuple):
+@dataclass(frozen=True)
+class Ascent:
     method: Any
     steps: int
 
@@ -40,7 +42,8 @@ def _ascend(
     """The declared parameters after `steps` steps. The loss is the mean over observations."""
     import optax  # on use: small fits should not wait for it
 
-    n, names = objective.n_rows, ()
+    n = objective.n_rows
+    names: tuple[str, ...] = ()
     if batch_size is not None and batch_size < n:
         require_terms(objective, "batch_size=")
         require_independent(objective, arrays, "batch_size=")

@@ -10,11 +10,10 @@ from jax import Array
 
 from estimax.estimate import kernels
 from estimax.model.objective import Inputs, Objective
-from estimax.program.derivatives import expand
 from estimax.program.flat import Program
 from estimax.results.fit import Report
 from estimax.solve.lbfgs import curvature_product
-from estimax.solve.status import Reason, Solution
+from estimax.solve.status import Reason
 from estimax.solve.terrain import when
 from estimax.solve.whiten import invert
 

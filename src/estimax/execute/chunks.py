@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from estimax.execute.devices import on_cpu
+from estimax.execute.devices import has_doubles, on_cpu
 
 
 def is_on_device(values: Any) -> bool:
@@ -16,7 +16,7 @@ def is_on_device(values: Any) -> bool:
 
 def floats(values: Any, single: bool = False) -> Any:
     """An array of the working precision, copied only if it must be."""
-    dtype = np.float64 if jax.config.jax_enable_x64 and not single else np.float32
+    dtype = np.float64 if has_doubles() and not single else np.float32
     return values.astype(dtype) if is_on_device(values) else np.asarray(values, dtype)
 
 

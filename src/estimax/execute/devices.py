@@ -14,3 +14,8 @@ def is_traced() -> bool:
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def has_doubles() -> bool:
+    """Whether JAX's 64-bit mode is on."""
+    return bool(jax.enable_x64.value)

@@ -137,7 +137,7 @@ def _builder(model: Model, layout: Any, request: Request, count: int) -> _Builde
 def _stacked(model: Model, data: Any, request: Request) -> Task:
     raws = columns.split(model.prepare(data))
     named: Any = (request.batch,) if isinstance(request.batch, str) else request.batch
-    if not isinstance(named, bool | Sequence):
+    if named is not True and not hasattr(named, "__iter__"):
         raise ModelError("batch must be True, or the names of the columns that have a batch axis.")
     for name in () if named is True else named:
         if name not in raws:
@@ -240,7 +240,7 @@ def _listed(model: Model, datasets: Sequence[Any], request: Request) -> Task:
     if is_traced():
         if len({tuple(values.shape for values in each.values()) for each in arrays}) > 1:
             raise ModelError("Data sets of unequal length can only be fitted outside jit and vmap.")
-        own = {name: jax.numpy.stack([each[name] for each in arrays]) for name in arrays[0]}
+        own: Inputs = {name: jax.numpy.stack([each[name] for each in arrays]) for name in arrays[0]}
         return builder.task([builder.part(own, {}, np.arange(len(found)))], len(found), labels)
 
     largest = max(arrays, key=lambda each: sum(values.size for values in each.values()))

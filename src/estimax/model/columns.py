@@ -83,7 +83,7 @@ def read(name: str, raw: Any) -> Column:
         series = nw.from_native(raw, series_only=True, pass_through=True)
         if isinstance(series, nw.Series):
             return _from_series(name, series)
-        if not (isinstance(getattr(raw, "dtype", None), np.dtype) and getattr(raw, "shape", ())):
+        if not (isinstance(getattr(raw, "dtype", None), np.dtype) and getattr(raw, "shape", None)):
             raw = _as_array(name, raw)
     return _from_array(name, raw)
 

@@ -27,8 +27,8 @@ def bad_values(objective: Objective, inputs: Inputs, numbering: Any = None) -> D
         renumber = numbering is not None and (name in objective.rows or name == WEIGHTS)
         return rows_named(numbering[rows] if renumber else rows)
 
-    for name, fault in objective.faults(inputs).items():
-        values, fault = inputs[name], np.asarray(fault)
+    for name, flags in objective.faults(inputs).items():
+        values, fault = inputs[name], np.asarray(flags)
         if not fault.any():
             continue
         if name == WEIGHTS:
@@ -57,7 +57,7 @@ def bad_values(objective: Objective, inputs: Inputs, numbering: Any = None) -> D
     return DataError(
         f"The model uses index {index} on an axis of length {length}"
         f"{' (see ' + listed(places) + ')' if places else ''}. Indices count from 0: subtract 1 "
-        "from codes that start at 1, make the column categorical, or give the parameter more entries."
+        "from codes that start at 1, make the column categorical, or lengthen the parameter."
     )
 
 

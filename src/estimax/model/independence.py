@@ -87,7 +87,7 @@ def _probe(objective: Objective, inputs: Inputs) -> tuple[bool, bool]:
             return False, True
         whole, pieced = whole[:, np.concatenate(parts[1:])], np.hstack(halves)
     else:
-        whole, pieced = whole[:, None], sum(halves)[:, None]
+        whole, pieced = whole[:, None], np.add(*halves)[:, None]
     usable = np.flatnonzero(np.isfinite(whole).any(axis=1))[:3]
     tolerance = 1e4 * np.finfo(whole.dtype).eps
     same = np.allclose(whole[usable], pieced[usable], tolerance, tolerance, equal_nan=True)

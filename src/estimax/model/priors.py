@@ -150,7 +150,7 @@ class Prior:
                     inner = unwrapped(self.distribution(name, p))
                     ends = zip(bounds(inner), (-np.inf, np.inf), strict=True)
                     low, high = (far if isinstance(e, Tracer) else np.asarray(e) for e, far in ends)
-                kind = self._declared[name]
+                kind: Any = self._declared[name]
                 ranged = isinstance(kind, Interval | Ordered)
                 cuts_low = ranged and bool(np.any(kind.low > low))
                 cuts_high = ranged and bool(np.any(kind.high < high))

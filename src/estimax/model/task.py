@@ -102,7 +102,7 @@ class Task:
     def member(self, index: int) -> "Task":
         """One member of a batch as a task of its own, without any padding."""
         for objective, own, shared, members in self.parts:
-            for place in np.flatnonzero(members == index):
+            for place in np.flatnonzero(members == index).tolist():
                 arrays = dict(shared)
                 for name, values in own.items():
                     if not isinstance(values, Ragged):

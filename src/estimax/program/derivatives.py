@@ -1,7 +1,7 @@
 """Value, gradient and Hessian of a scalar function in one pass."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ def expand_forward(function: Callable[[Array], Array], x: Array) -> Quadratic:
     rows, columns = np.tril_indices(len(x))
     unit = np.eye(len(x), dtype=x.dtype)
 
-    def pair(u: Array, v: Array) -> tuple[Array, Array, Array]:
+    def pair(u: Any, v: Any) -> tuple[Array, Array, Array]:
         (value, slope), (_, second) = jax.jvp(lambda x: jax.jvp(function, (x,), (u,)), (x,), (v,))
         return value, slope, second
 

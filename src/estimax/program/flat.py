@@ -48,7 +48,7 @@ class Program:
         closed, shape = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
         self._differentiable, self._single = differentiable, single
         self._seen: dict[Any, Any] = {}
-        self._tree = jax.tree.structure(shape)
+        self._tree: Any = jax.tree.structure(shape)
         self._count = 0
         self.constants: dict[int, Any] = {}
         self.shapes: dict[int, tuple[int, ...]] = {}
@@ -118,7 +118,7 @@ class Program:
         def read(atom: Any) -> int:
             if isinstance(atom, Literal):
                 i = self._constant(atom.val, (atom.aval, np.asarray(atom.val).tobytes()))
-                self.shapes[i] = atom.aval.shape
+                self.shapes[i] = np.shape(atom.val)
                 return i
             return ids[atom]
 

@@ -19,7 +19,7 @@ class Table:
     """`columns` maps headings to values. The first column labels the rows."""
 
     title: str
-    columns: Mapping[str, Sequence[Any] | np.ndarray]
+    columns: Mapping[str, Any]
     notes: Sequence[str] = ()
     digits: Sequence[int] | None = None  # significant digits for each row; five by default
 

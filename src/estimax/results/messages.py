@@ -74,7 +74,7 @@ _TEXTS = {
 
 def explain(reason: int, flags: np.ndarray, labels: Sequence[str]) -> str:
     def named(bit: int) -> str:
-        return listed(labels[i] for i in np.flatnonzero(flags & bit))
+        return listed(labels[i] for i in np.flatnonzero(flags & bit).tolist())
 
     text = _TEXTS[Reason(reason)].format(
         names=named(SUSPECT) or "the parameters", bound=named(ON_BOUND)

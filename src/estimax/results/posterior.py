@@ -88,7 +88,9 @@ class Posterior(Tabular):
     @property
     def message(self) -> str:
         """What is wrong, if anything, and the remedy."""
-        verdict = summarise(self.checks.trouble) if self.batched else explain(self.checks, self.names)
+        verdict = (
+            summarise(self.checks.trouble) if self.batched else explain(self.checks, self.names)
+        )
         return " ".join([verdict, *self.outline.notes])
 
     @property
@@ -184,7 +186,11 @@ class Posterior(Tabular):
         columns |= {"mean": mean, "sd": sd, "2.5%": low, "median": median, "97.5%": high}
         note = f"Pareto k {self.pareto_k:.2f}."
         if self.method == "NUTS":
-            columns |= {"ess": self.checks.ess, "ess tail": self.checks.ess_tail, "rhat": self.checks.rhat}
+            columns |= {
+                "ess": self.checks.ess,
+                "ess tail": self.checks.ess_tail,
+                "rhat": self.checks.rhat,
+            }
             note = f"{self.divergences} divergent transitions."
         title = f"Posterior by {self.method}, {size}"
         return Table(title, columns, [note, self.message], digits_for(mean, sd, least=4))
@@ -194,7 +200,11 @@ class Posterior(Tabular):
         return self.samples.reshape(*self.samples.shape[:-3], -1, self.samples.shape[-1])
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        return (self.samples, self.stats, self.checks), (self.method, self.outline, self.source.model)
+        return (self.samples, self.stats, self.checks), (
+            self.method,
+            self.outline,
+            self.source.model,
+        )
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> "Posterior":
@@ -203,7 +213,14 @@ class Posterior(Tabular):
         return cls(samples, stats, checks, method, outline, Source(model=model))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Posterior, (self.samples, self.stats, self.checks, self.method, self.outline, self.source)
+        return Posterior, (
+            self.samples,
+            self.stats,
+            self.checks,
+            self.method,
+            self.outline,
+            self.source,
+        )
 
 
 def _terms(objective: Objective, inputs: Inputs, draws: jax.Array) -> jax.Array:

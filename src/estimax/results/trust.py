@@ -46,7 +46,9 @@ def explain(checks: Checks, labels: Sequence[str]) -> str:
     trouble = Trouble(int(checks.trouble))
     if not trouble:
         return "OK: every diagnostic passed."
-    unmixed, scarce = (listed(labels[i] for i in np.flatnonzero(f)) for f in poorly_mixed(checks))
+    unmixed, scarce = (
+        listed(labels[i] for i in np.flatnonzero(f).tolist()) for f in poorly_mixed(checks)
+    )
     texts = {
         Trouble.BAD_DATA: (
             "the data hold a missing, infinite or impossible value. Run this data set alone to see where."

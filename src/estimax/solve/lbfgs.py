@@ -44,7 +44,9 @@ def equilibrate(product: Function, size: int) -> Array:
     return lax.while_loop(lambda c: (c[1] > 3) & (c[2] < 12), refine, first)[0]
 
 
-def ascend(function: Function, x: Array, scale: Array, tolerance: Any, steps: int = _STEPS) -> Array:
+def ascend(
+    function: Function, x: Array, scale: Array, tolerance: Any, steps: int = _STEPS
+) -> Array:
     import optax  # on use: small fits should not wait for it
 
     def loss(z: Array) -> Array:
@@ -65,8 +67,7 @@ def ascend(function: Function, x: Array, scale: Array, tolerance: Any, steps: in
     zero = jnp.zeros_like(x)
     first = zero, optimiser.init(zero), jnp.asarray(np.inf), jnp.zeros((), int)
     return (
-        x
-        + scale * lax.while_loop(lambda c: (c[2] > tolerance) & (c[3] < steps), advance, first)[0]
+        x + scale * lax.while_loop(lambda c: (c[2] > tolerance) & (c[3] < steps), advance, first)[0]
     )
 
 
@@ -94,7 +95,7 @@ def _solve(product: Function, target: Array) -> tuple[Array, Array]:
     def unfinished(carry: tuple[Array, ...]) -> Array:
         return carry[3] & (carry[1] @ carry[1] > 1e-3) & (carry[4] < 2 * _STEPS)
 
-    first = jnp.zeros_like(target), target, target, jnp.ones((), bool), jnp.zeros((), int)
+    first: Any = jnp.zeros_like(target), target, target, jnp.ones((), bool), jnp.zeros((), int)
     solution, residual, _, curved, _ = lax.while_loop(unfinished, advance, first)
     return solution, curved & (residual @ residual <= 1e-3)
 

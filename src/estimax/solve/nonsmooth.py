@@ -21,7 +21,7 @@ class _Search(NamedTuple):
     low: Array
     high: Array
     tries: Array
-    count: Array
+    calls: Array
 
 
 def bfgs(terrain: Terrain, x: Array, axes: Array) -> tuple[Array, Array]:
@@ -35,22 +35,22 @@ def bfgs(terrain: Terrain, x: Array, axes: Array) -> tuple[Array, Array]:
         shift = s.root @ move
         value, gradient = terrain.value_and_gradient(s.x + shift)
         rose = (finite_or_worst(value) > s.value) & jnp.isfinite(jnp.sum(gradient))
-        turned = (gradient @ shift < 0.5 * move @ whitened) | (s.count == 0)
+        turned = (gradient @ shift < 0.5 * move @ whitened) | (s.calls == 0)
 
         change = (s.gradient - gradient) @ s.root
         curve = move @ change
         update = jnp.outer(shift, move / jnp.sqrt(move @ move * curve) - change / curve)
         root = jnp.where(curve > 0, s.root + update, s.root)
-        moved = _Search(s.x + shift, value, gradient, root, one, zero, one * np.inf, none, s.count)
+        moved = _Search(s.x + shift, value, gradient, root, one, zero, one * np.inf, none, s.calls)
 
         low, high = jnp.where(rose, s.step, s.low), jnp.where(rose, s.high, s.step)
         step = jnp.where(jnp.isinf(high), 2 * low, (low + high) / 2)
         retry = s._replace(step=step, low=low, high=high, tries=s.tries + 1)
-        return choose(rose & turned, moved, retry)._replace(count=s.count + 1)
+        return choose(rose & turned, moved, retry)._replace(calls=s.calls + 1)
 
     def unfinished(s: _Search) -> Array:
-        promising = (jnp.sum((s.gradient @ s.root) ** 2) > 1e-15) | (s.count == 0)
-        return promising & (s.tries < 60) & (s.count < 2000 + 500 * len(x))
+        promising = (jnp.sum((s.gradient @ s.root) ** 2) > 1e-15) | (s.calls == 0)
+        return promising & (s.tries < 60) & (s.calls < 2000 + 500 * len(x))
 
     first = _Search(x, -one * np.inf, jnp.zeros_like(x), axes, one, zero, one * np.inf, none, none)
     last = lax.while_loop(unfinished, advance, first)

@@ -67,7 +67,9 @@ def coarseness(value: Array) -> Array:
 
 def when(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     """Like `lax.cond`, but under `vmap` it still skips `compute` if no lane needs it."""
-    return lax.while_loop(lambda s: s[0], lambda s: (False, compute()), (condition, otherwise))[1]
+    return lax.while_loop(
+        lambda s: s[0], lambda s: (jnp.zeros((), bool), compute()), (condition, otherwise)
+    )[1]
 
 
 def scatter(x: Array, ends: Ends, count: int = 256) -> Array:
