@@ -54,10 +54,11 @@ def test_a_kink_has_an_expected_information():
 
 
 def test_counts_are_summed():
-    model = family(lambda p: dist.NegativeBinomial2(p.mu, 2.0), mu=ex.Positive())
+    model = family(lambda p: dist.ZeroInflatedPoisson(0.25, p.mu), mu=ex.Positive())
     for mu in (0.1, 30.0):
+        none = 0.75 * np.exp(-mu)
         found = ex.fisher_information(model, {"mu": mu})
-        close(found.matrix, [[1 / (mu + mu**2 / 2)]], 1e-8)
+        close(found.matrix, [[0.75 / mu - none + none**2 / (0.25 + none)]], 1e-8)
         assert found.method == "sum"
 
 

@@ -77,6 +77,17 @@ class Quantity:
     size: int  # of all the formula's values
     shape: Shape
 
+    def at(self, entries: Any) -> np.ndarray:
+        """The flat values for parameters with any leading axes."""
+        if self.formula.recipe is None:
+            return np.asarray(entries)[..., self.places]
+        return np.asarray(_everywhere(self.formula, entries))
+
+
+@jax.jit
+def _everywhere(formula: Formula, entries: Array) -> Array:
+    return jnp.vectorize(formula.__call__, signature="(e)->(k)")(entries)
+
 
 def quantity(of: Of, entries: Entries) -> Quantity:
     if callable(of):

@@ -49,7 +49,7 @@ def simulate(
         (200, 50)
     """
     if isinstance(model, Fit):
-        task = fitted_design(model, params, data, n)
+        task = _fitted_design(one_fit(model, "ex.simulate"), params, data, n)
     elif params is None:
         raise ModelError("Give the true parameter values as the second argument, or pass a fit.")
     else:
@@ -69,9 +69,13 @@ def simulate(
     return nested({n: xp.broadcast_to(v, (count, *v.shape)) for n, v in found.items()} | drawn)
 
 
-def fitted_design(fit: Fit, params: Any, data: Any, n: int | None) -> Task:
+def one_fit(fit: Any, purpose: str) -> Any:
     if fit.batched:
-        raise ModelError("This takes one fit, not a batch. Choose a member, as in fits[0].")
+        raise ModelError(f"{purpose} takes one result, not a batch. Choose one, as in fits[0].")
+    return fit
+
+
+def _fitted_design(fit: Fit, params: Any, data: Any, n: int | None) -> Task:
     params = fit.params if params is None else params
     if data is not None or fit.source.fetch is None:
         return design(fit.model, params, data, n, labels=fit.source.labels)[0]

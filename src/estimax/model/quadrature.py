@@ -179,6 +179,11 @@ def integrate(rule: Rule, log_f: LogDensity, total: Callable[[Array, Array], Any
     return jax.tree.map(lambda a: jnp.sum(a, axis=0), sums)
 
 
+def far(mass: Array) -> Array:
+    """The mass of nodes far out in the tails. If those matter, the integral does not converge."""
+    return jnp.where(mass < 1e-12, mass, 0)
+
+
 def _leading(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return values.reshape(-1, *[1] * len(shape))
 

@@ -1,6 +1,7 @@
 """What a model says about data that have not been seen: their distribution, and draws from it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -85,16 +86,18 @@ def elementwise(objective: Objective, p: Namespace, inputs: Inputs) -> LogDensit
 def rule(objective: Objective, p: Namespace, inputs: Inputs) -> Rule | None:
     """Nodes that cover each observed value's distribution, if that is one-dimensional."""
     p, inputs = jax.lax.stop_gradient((p, inputs))
-    log_f = elementwise(objective, p, inputs)
     if route(objective) == "support":
         return _panels(objective, p, inputs).rule()
     if route(objective) != "distribution":
         return None
-    found = distribution(objective, p, inputs)
+    return rule_for(distribution(objective, p, inputs))
+
+
+def rule_for(found: Any) -> Rule | None:
     if found.event_dim:
         return None
     if not found.is_discrete:
-        return Panels(log_f, *bounds(found), found.batch_shape).rule()
+        return Panels(partial(log_prob, found), *bounds(found), found.batch_shape).rule()
     low, high = bounds(found)
     if found.has_enumerate_support:
         low = jnp.maximum(low, 0)

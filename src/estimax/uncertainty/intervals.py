@@ -1,0 +1,99 @@
+"""Intervals for parameters and for functions of them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from estimax.errors import check_choice, check_level, warn
+from estimax.execute.devices import is_traced
+from estimax.information.quantity import Of, Quantity, quantity
+from estimax.model.model import Model
+from estimax.results.fit import Fit
+from estimax.results.posterior import Posterior
+from estimax.uncertainty import profiles
+from estimax.uncertainty.derived import check_result, linearised, missing_errors, pooled, two_sided
+
+
+class Limits(NamedTuple):
+    """The ends of an interval: numbers, arrays, or mappings of them by name."""
+
+    low: Any
+    high: Any
+
+
+def interval(
+    fit: Fit | Posterior,
+    of: Of = None,
+    *,
+    level: float = 0.95,
+    method: str | None = None,
+    model: Model | None = None,
+    data: Any = None,
+) -> Limits:
+    """A confidence or credible interval, as `(low, high)`.
+
+    A profile interval holds the values that a likelihood-ratio test would not reject. It stops
+    at a bound of the parameters, and is infinite on a side where the likelihood never drops far
+    enough. If the profile finds a better optimum than the fit, it is NaN and a warning says where.
+
+    Args:
+        fit: A fit or a posterior. For a batch, the ends have a leading axis.
+        of: A name or label, or a function of `p`. For a list of names, or by default for every
+            parameter, the ends are mappings by name.
+        level: The coverage.
+        method: For a fit, `"profile"` (the default) or `"wald"` (the default for a sandwich fit).
+            For a posterior, `"quantile"` (the default) or `"hdi"`, the shortest interval.
+        model: For a pickled fit.
+        data: For a pickled fit.
+
+    Example:
+        >>> coin = ex.Model(lambda p, y: dist.Bernoulli(p.theta), {"theta": ex.Interval(0, 1)},
+        ...                 observed=True)
+        >>> low, high = ex.interval(ex.mle(coin, [1, 1, 0, 1, 1, 1, 0, 1, 1, 0]), "theta")
+        >>> print(f"{low:.3f} {high:.3f}")
+        0.393 0.915
+    """
+    check_level(level)
+    wanted = quantity(of, check_result(fit).outline.entries)
+    if isinstance(fit, Posterior):
+        check_choice("method", method or "quantile", ("quantile", "hdi"))
+        draws = pooled(wanted.at(fit.samples))
+        low, high = _shortest(draws, level) if method == "hdi" else central(draws, level, axis=-2)
+    else:
+        low, high, trouble = fit_limits(fit, wanted, level, method, model, data)
+        if trouble:
+            warn(trouble)
+    return Limits(wanted.shape.restore(low), wanted.shape.restore(high))
+
+
+def fit_limits(
+    fit: Fit,
+    wanted: Quantity,
+    level: float,
+    method: str | None,
+    model: Any = None,
+    data: Any = None,
+) -> tuple[Any, Any, str]:
+    """The flat ends, and what went wrong if anything did."""
+    method = method or ("wald" if fit.cov_kind == "sandwich" else "profile")
+    check_choice("method", method, ("profile", "wald"))
+    if method == "profile":
+        profiles.require_likelihood(fit, "A profile")
+        return profiles.limits(fit, fit.task(model, data), wanted, two_sided(level))
+    local = linearised(fit, wanted)
+    half = two_sided(level) * local.errors()
+    trouble = "" if is_traced() else missing_errors(fit, half, wanted)
+    return local.values - half, local.values + half, trouble
+
+
+def central(draws: np.ndarray, level: float, axis: int = 0, method: Any = "linear") -> Limits:
+    tails = [(1 - level) / 2, (1 + level) / 2]
+    return Limits(*np.quantile(draws, tails, axis=axis, method=method))
+
+
+def _shortest(draws: np.ndarray, level: float) -> Limits:
+    ordered = np.sort(draws, axis=-2)
+    span = min(int(np.ceil(level * draws.shape[-2])), draws.shape[-2] - 1)
+    lows, highs = ordered[..., : draws.shape[-2] - span, :], ordered[..., span:, :]
+    best = np.argmin(highs - lows, axis=-2, keepdims=True)
+    return Limits(*(np.take_along_axis(ends, best, -2)[..., 0, :] for ends in (lows, highs)))

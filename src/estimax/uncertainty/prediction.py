@@ -1,0 +1,271 @@
+"""Predictions for new observations: plug-in, posterior and prior."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy import special
+
+from estimax.errors import DataError, ModelError, check_count, check_level, warn
+from estimax.information.design import check_values, design, resized
+from estimax.information.synthetic import draw_data, nested, one_fit
+from estimax.model import columns, simulation
+from estimax.model.model import Model
+from estimax.model.objective import GIVEN
+from estimax.model.seeds import Seed, as_generator, as_key
+from estimax.model.task import Task
+from estimax.report.table import Table, Tabular
+from estimax.results.fit import Fit
+from estimax.results.posterior import Posterior
+from estimax.uncertainty import predictive
+from estimax.uncertainty.derived import Linearised, check_result, pooled, two_sided
+from estimax.uncertainty.intervals import Limits, central
+
+
+class _Band(NamedTuple):
+    value: np.ndarray
+    stderr: np.ndarray
+    limits: Limits
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prediction(Tabular):
+    """What to expect of new observations. Each part is worked out when it is first asked for.
+
+    Attributes:
+        kind: `"plug-in"`, `"posterior"` or `"prior"`.
+        level: That of every interval here.
+    """
+
+    kind: str
+    level: float
+    _task: Task
+    _points: np.ndarray  # the parameter values to average over
+    _cov: np.ndarray | None  # of the one point of a plug-in prediction
+    _seen: bool  # whether the data hold observed values
+    _count: int
+    _key: jax.Array
+
+    @property
+    def mean(self) -> np.ndarray:
+        """E[Y | X] for each row; NaN where it does not exist."""
+        return self._mean.value
+
+    @property
+    def stderr(self) -> np.ndarray:
+        """The uncertainty of `mean` that comes from the parameters."""
+        return self._mean.stderr
+
+    @property
+    def mean_interval(self) -> Limits:
+        """For E[Y | X]. From a fit it is Wald's, on the log or logit scale if Y is bounded."""
+        return self._mean.limits
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        """P(Y = k | X) for a Bernoulli or categorical outcome, of shape (row, class)."""
+        return self._chances.value
+
+    @property
+    def probability_interval(self) -> Limits:
+        """For each of the `probabilities`."""
+        return self._chances.limits
+
+    @property
+    def classes(self) -> list[Any]:
+        """The labels of the columns of `probabilities`."""
+        known = self._task.labels.get(simulation.response(self._task.objective))
+        return list(known or range(self.probabilities.shape[-1]))
+
+    @cached_property
+    def draws(self) -> Any:
+        """New observations, of shape (draw, row, ...); a mapping if several columns are random."""
+        simulation.require_simulation(self._task.objective, "Drawing predictions")
+        if self._cov is not None:
+            found = draw_data(self._task, self._key, self._count)
+        else:
+            order = as_generator(self._key).permutation(len(self._points))
+            found = self._run(
+                predictive.draws, self._points[np.resize(order, self._count)], self._key
+            )
+        return next(iter(found.values())) if len(found) == 1 else nested(found)
+
+    @cached_property
+    def interval(self) -> Limits:
+        """For a new observation. A plug-in one leaves out the parameters' uncertainty."""
+        if self._cov is not None and self._task.model.observed is not None:
+            tails = np.array([1 - self.level, 1 + self.level]) / 2
+            with suppress(NotImplementedError, ImportError):
+                return Limits(*self._run(predictive.quantiles, self._points[0], tails))
+        return central(self._one_column(), self.level, method="inverted_cdf")
+
+    @cached_property
+    def log_density(self) -> np.ndarray:
+        """The log predictive density, or probability, of each observed value in the data."""
+        if not self._seen:
+            raise DataError("The data hold no observed values. Add them, or use density_at.")
+        return self._run(predictive.log_density, self._points)
+
+    @property
+    def density(self) -> np.ndarray:
+        """The exponential of `log_density`."""
+        return np.exp(self.log_density)
+
+    def density_at(self, values: Any) -> np.ndarray:
+        """The predictive density of each of `values` for each row, of shape (value, row)."""
+        objective, inputs = self._task.objective, self._task.inputs()
+        name = simulation.response(objective)
+        values = columns.read_all({name: values}, dict.fromkeys([name], int), self._task.labels)
+        kernel, shape = objective.kernel(predictive.log_density, "large"), objective.shapes[name]
+        found = [
+            kernel(inputs | {name: np.broadcast_to(value, shape)}, self._points)
+            for value in np.atleast_1d(np.asarray(values[name].values, float))
+        ]
+        return np.exp(np.stack(found))
+
+    def table(self) -> Table:
+        percent, parts = f"{100 * self.level:g}%", {}
+        with suppress(ModelError):
+            parts = {f"P({c})": p for c, p in zip(self.classes, self.probabilities.T, strict=True)}
+        if not parts:
+            with suppress(ModelError):
+                parts |= {"mean": self.mean, "stderr": self.stderr}
+                parts |= dict(zip(("mean low", "mean high"), self.mean_interval, strict=True))
+                parts |= dict(zip(("low", "high"), self.interval, strict=True))
+        parts = {name: np.ravel(values) for name, values in parts.items()}
+        rows = len(next(iter(parts.values()))) if parts else np.size(self.log_density)
+        if self._seen and np.size(self.log_density) == rows:
+            parts["log density"] = np.ravel(self.log_density)
+        note = f"Intervals are {percent}: first for the mean, then for a new observation."
+        title = f"{self.kind.capitalize()} predictions"
+        return Table(title, {"row": np.arange(rows)} | parts, [note * ("low" in parts)])
+
+    def _run(self, function: Any, *arguments: Any) -> Any:
+        kernel = self._task.objective.kernel(function, "large")
+        return jax.device_get(kernel(self._task.inputs(), *arguments))
+
+    def _one_column(self) -> np.ndarray:
+        if isinstance(self.draws, Mapping):
+            raise ModelError("This model simulates several columns. Summarise its draws yourself.")
+        return self.draws
+
+    @cached_property
+    def _mean(self) -> _Band:
+        model = self._task.model
+        if model.observed is None and simulation.route(self._task.objective) != "support":
+            mean = self._one_column().mean(axis=0)
+            return _Band(mean, mean * np.nan, Limits(mean * np.nan, mean * np.nan))
+        if model.observed is not None and not self._seen:
+            simulation.require_simulation(self._task.objective, "Predicting unobserved rows")
+        return self._band(predictive.mean, *self._run(predictive.support, self._points[0]))
+
+    @cached_property
+    def _chances(self) -> _Band:
+        return self._band(predictive.probabilities, 0.0, 1.0)
+
+    def _band(self, feature: predictive.Feature, low: Any, high: Any) -> _Band:
+        if self._cov is None:
+            found = self._run(predictive.AtEach(feature), self._points)
+            return _Band(found.mean(axis=0), found.std(axis=0, ddof=1), central(found, self.level))
+        value, jacobian = self._run(predictive.WithJacobian(feature), self._points[0])
+        flat = Linearised(value.ravel(), jacobian.reshape(value.size, -1), self._cov)
+        stderr = flat.errors().reshape(value.shape)
+        half = two_sided(self.level) * stderr
+        return _Band(value, stderr, Limits(*(_moved(value, h, low, high) for h in (-half, half))))
+
+
+def _moved(value: np.ndarray, step: np.ndarray, low: Any, high: Any) -> np.ndarray:
+    """`value + step` to first order, by a step on the log or logit scale that stays in range."""
+    with np.errstate(all="ignore"):
+        below, above = value - low, high - value
+        odds = np.log(below / above) + step * (1 / below + 1 / above)
+        found = np.select(
+            [np.isfinite(below + above), np.isfinite(below), np.isfinite(above)],
+            [
+                low + (high - low) * special.expit(odds),
+                low + below * np.exp(step / below),
+                high - above * np.exp(-step / above),
+            ],
+            value + step,
+        )
+    return np.where(step == 0, value, found)
+
+
+def predict(
+    result: Fit | Posterior | Model,
+    data: Any = None,
+    *,
+    params: Mapping[str, Any] | None = None,
+    n: int | None = None,
+    level: float = 0.95,
+    draws: int = 4000,
+    seed: Seed = 0,
+    model: Model | None = None,
+) -> Prediction:
+    """The predictive distribution: its mean, class probabilities, intervals, density and draws.
+
+    Args:
+        result: A fit gives the plug-in prediction at its estimate. A posterior gives the
+            likelihood averaged over its draws. A model gives the same average over its prior.
+        data: New rows; by default those of the result. The observed column may be left out. If
+            it is there, its values are scored in `log_density`.
+        params: With a model, predict at these known values instead of over the prior.
+        n: The number of rows, for a model without covariates.
+        level: Of the intervals.
+        draws: How many new data sets `draws` holds, and how many times the prior is drawn.
+        seed: For those draws.
+        model: For a pickled result.
+
+    Example:
+        >>> line = ex.Model(lambda p, d: dist.Normal(p.b * d.x, 1), {"b": ex.Real()}, observed="y")
+        >>> fit = ex.mle(line, {"x": [3.0, 4.0], "y": [6.0, 8.0]})
+        >>> new = ex.predict(fit, {"x": [10.0]})
+        >>> print(new.mean.round(6), new.stderr.round(6))
+        [20.] [2.]
+    """
+    check_level(level)
+    count, key, labels = check_count("draws", draws, 2), as_key(seed), None
+    cov = points = None
+    if isinstance(result, Model):
+        model, kind = result, "prior" if params is None else "plug-in"
+        if params is None:
+            points = _from_prior(result, count, key)
+        else:
+            cov = np.zeros((result.entries.size,) * 2)
+    else:
+        one_fit(check_result(result), "ex.predict")
+        if params is not None:
+            raise ModelError("A result supplies its own parameters. With params=, pass the model.")
+        model, labels = result.source.the_model(model), result.source.labels
+        if isinstance(result, Fit):
+            kind, points, cov = "plug-in", np.asarray(result.report.estimate)[None], result.cov
+        else:
+            kind, points = "posterior", pooled(result.samples)
+        if not result.ok:
+            warn(result.message)
+    if data is None and not isinstance(result, Model):
+        task, seen = result.task(model), n is None
+        task = task if n is None else resized(task, n)
+    else:
+        task, seen = design(model, params, data, n, labels=labels)
+    points = np.asarray(task.arrays[GIVEN])[None] if points is None else points
+    task = task.changed(points[0])
+    check_values(task, [simulation.observed_column(model)] if model.observed else [])
+    return Prediction(kind, level, task, points, cov, seen, count, jax.random.fold_in(key, 1))
+
+
+def _from_prior(model: Model, count: int, key: jax.Array) -> np.ndarray:
+    def many(key: jax.Array) -> jax.Array:
+        return jax.vmap(partial(predictive.prior_draw, model))(jax.random.split(key, count))
+
+    found = np.asarray(model.cached(("prior draws", count), lambda: jax.jit(many))(key))
+    if np.isnan(found).any():
+        raise ModelError(
+            "A prior has almost no mass in its parameter's range, so it cannot be drawn from. "
+            "Give it as a truncated distribution."
+        )
+    return found

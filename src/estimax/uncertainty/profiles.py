@@ -1,0 +1,286 @@
+"""The profile likelihood: its intervals, its curve and its contours."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from estimax.errors import ModelError, check_count, check_level, listed, warn
+from estimax.execute.devices import is_traced
+from estimax.information.quantity import Formula, Of, Quantity, quantity
+from estimax.information.synthetic import one_fit
+from estimax.model.members import map_members
+from estimax.model.model import Model
+from estimax.model.namespace import Namespace
+from estimax.model.parameters import Interval, Simplex
+from estimax.model.task import Task
+from estimax.report.table import Table, Tabular
+from estimax.results.fit import Fit
+from estimax.solve.status import Reason, Status, status_of
+from estimax.uncertainty import walk
+from estimax.uncertainty.derived import linearised, two_sided
+from estimax.uncertainty.walk import End, Ray, Summit
+
+_MOST_PARAMETERS = 1000  # each stride needs a dense Hessian
+_RAYS = 16  # in one call, so that any number of them shares a compiled shape
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Profile(Tabular):
+    """A profile likelihood curve.
+
+    Attributes:
+        name: Of the quantity.
+        values: Its values, in increasing order.
+        drop: How far the log-likelihood, maximised over the rest, is below its peak at each.
+        params: The parameters at each of those maxima, by name.
+        estimate: The quantity at the fit.
+        stderr: Its standard error, for the parabola that the Wald interval assumes.
+    """
+
+    name: str
+    values: np.ndarray
+    drop: np.ndarray
+    params: Namespace
+    estimate: float
+    stderr: float
+
+    def table(self) -> Table:
+        columns = {self.name: self.values, "log-likelihood drop": self.drop}
+        return Table(f"Profile likelihood of {self.name}", columns)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Contour(Tabular):
+    """The edge of a joint confidence region.
+
+    Attributes:
+        names: Of the two quantities.
+        points: Shape (points, 2), in order around the estimate; NaN where the region is open.
+        estimate: The two quantities at the fit.
+        level: The region's coverage.
+    """
+
+    names: list[str]
+    points: np.ndarray
+    estimate: np.ndarray
+    level: float
+
+    def table(self) -> Table:
+        columns = {"point": np.arange(len(self.points))}
+        columns |= dict(zip(self.names, self.points.T, strict=True))
+        return Table(f"The {100 * self.level:g}% profile likelihood contour", columns)
+
+
+def profile(
+    fit: Fit,
+    of: Of,
+    *,
+    level: float = 0.99,
+    points: int = 41,
+    values: Any = None,
+    model: Model | None = None,
+    data: Any = None,
+) -> Profile:
+    """The log-likelihood as a function of one quantity, maximised over everything else.
+
+    Args:
+        fit: One fit.
+        of: A label, or a function of `p` that returns one number.
+        level: The curve spans the interval of this level, or five errors on a side that is open.
+        points: How many points it has.
+        values: Where to evaluate it instead. The points that come back lie exactly on the
+            curve, within a thousandth of their distance from the estimate of these.
+        model: For a pickled fit.
+        data: For a pickled fit.
+    """
+    task, wanted = _one(fit, of, 1, "ex.profile", model, data)
+    local = linearised(fit, wanted)
+    centre, error = float(local.values[0]), float(local.errors()[0])
+    if values is None:
+        ends = np.ravel(limits(fit, task, wanted, two_sided(level))[:2])
+        reach = 5 * error if error > 0 else max(abs(centre), 1)
+        low, high = np.where(np.isfinite(ends), ends, centre + np.array([-reach, reach]))
+        values = np.linspace(low, high, check_count("points", points, 3))
+    offsets = np.unique(np.asarray(values, float)) - centre
+    if not np.isfinite(offsets).all():
+        raise ModelError("values must be finite numbers.")
+    along = np.sign(offsets)[:, None] * np.eye(1, wanted.size, wanted.places[0])
+    end = _walk(fit, task, wanted, Ray(along, 0 * along, error, 1e4, np.abs(offsets)))
+    if trouble := _trouble(fit, end, wanted.shape.names * len(offsets)):
+        warn(trouble)
+    found = centre + np.sign(offsets) * end.distance
+    drop = np.where(end.outcome == walk.FAILED, np.nan, end.drop)
+    params = fit.outline.entries.split(end.entries)
+    return Profile(wanted.shape.names[0], found, drop, params, centre, error)
+
+
+def contour(
+    fit: Fit,
+    of: Of,
+    *,
+    level: float = 0.95,
+    points: int = 48,
+    model: Model | None = None,
+    data: Any = None,
+) -> Contour:
+    """The joint confidence region of two quantities, maximised over everything else.
+
+    Its edge is found along rays from the estimate, and follows any bound that cuts it.
+
+    Args:
+        fit: One fit.
+        of: Two labels, as in `["mu", "sigma"]`, or a function of `p` that returns two numbers.
+        level: The coverage, by the chi-squared distribution with two degrees of freedom.
+        points: How many rays.
+        model: For a pickled fit.
+        data: For a pickled fit.
+    """
+    check_level(level)
+    task, wanted = _one(fit, of, 2, "ex.contour", model, data)
+    local = linearised(fit, wanted)
+    cov = local.cov()
+    if not np.isfinite(cov).all():
+        low, high, _ = limits(fit, task, wanted, 1.0)
+        cov = np.diag((high - low) ** 2 / 4)
+    if not (np.isfinite(cov).all() and cov[0, 1] ** 2 < (1 - 1e-12) * cov[0, 0] * cov[1, 1]):
+        raise ModelError(
+            f"{' and '.join(wanted.shape.names)} have no bounded region: one is fixed, is not "
+            "determined by the data, or follows from the other. Use ex.profile on each."
+        )
+    angles = 2 * np.pi * np.arange(check_count("points", points, 3)) / points
+    whiten = np.zeros((2, wanted.size))
+    whiten[:, wanted.places] = np.linalg.inv(np.linalg.cholesky(cov))
+    along = np.column_stack([np.cos(angles), np.sin(angles)]) @ whiten
+    across = np.column_stack([-np.sin(angles), np.cos(angles)]) @ whiten
+    root = np.sqrt(-2 * np.log1p(-level))
+    end = _walk(fit, task, wanted, Ray(along, across, 1.0, root, np.inf))
+    if trouble := _trouble(fit, end, [" and ".join(wanted.shape.names)] * points):
+        warn(trouble)
+    found = wanted.at(end.entries)
+    found = np.where((end.outcome <= walk.BLOCKED)[:, None], found, np.nan)
+    return Contour(wanted.shape.names, found, local.values, level)
+
+
+def limits(fit: Fit, task: Task, wanted: Quantity, root: float) -> tuple[Any, Any, str]:
+    """Where each profile has dropped by `root**2 / 2`, and what went wrong if anything did."""
+    local, count = linearised(fit, wanted), len(wanted.places)
+    signs = np.repeat([-1.0, 1.0], count)
+    along = np.zeros((2 * count, wanted.size))
+    along[np.arange(2 * count), np.tile(wanted.places, 2)] = signs
+    centre, errors = np.tile(local.values, 2), np.tile(local.errors(), 2)
+    edges = edges_of(task, wanted, centre)
+    room = signs * (edges - centre)
+    end = _walk(fit, task, wanted, Ray(along, 0 * along, errors, root, room))
+    found = centre + signs * np.maximum(end.distance, 0)
+    found = np.where((end.outcome == walk.AT_LIMIT) | (end.outcome == walk.OPEN), edges, found)
+    higher = (end.outcome == walk.HIGHER).any(axis=-1, keepdims=True)
+    found = np.where((end.outcome == walk.FAILED) | higher, np.nan, found)
+    return found[..., :count], found[..., count:], _trouble(fit, end, wanted.shape.names * 2)
+
+
+def require_likelihood(fit: Any, purpose: str) -> None:
+    if not isinstance(fit, Fit):
+        raise ModelError(f"{purpose} needs the result of ex.mle, not {type(fit).__name__}.")
+    if fit.cov_kind == "sandwich":
+        raise ModelError(
+            f"{purpose} rests on the likelihood, so it would ignore this fit's sandwich "
+            'correction. Use method="wald", ex.wald_test or ex.bootstrap.'
+        )
+    if is_traced():
+        raise ModelError(f"{purpose} cannot run inside jit, vmap or grad. Fit with batch=True.")
+
+
+def _one(
+    fit: Fit, of: Of, count: int, purpose: str, model: Any, data: Any
+) -> tuple[Task, Quantity]:
+    require_likelihood(fit, purpose)
+    wanted = quantity(of, fit.outline.entries)
+    if len(wanted.places) != count:
+        found = f"{len(wanted.places)}: {listed(wanted.shape.names)}"
+        raise ModelError(f"{purpose} is for {count} value{'s' * (count > 1)}, but got {found}.")
+    return one_fit(fit, purpose).task(model, data), wanted
+
+
+def edges_of(task: Task, wanted: Quantity, centre: np.ndarray) -> np.ndarray:
+    """How far down, then up, each value is known to be able to go."""
+    if wanted.formula.recipe is not None:
+        return np.repeat([-np.inf, np.inf], len(wanted.places))
+    space = task.objective.space
+
+    def declared() -> np.ndarray:
+        ends = np.repeat([[-np.inf], [np.inf]], space.entries.size, axis=1)
+        for name, kind in space.kinds.items():
+            if isinstance(kind, Interval | Simplex):
+                own = (kind.low, kind.high) if isinstance(kind, Interval) else (0, 1)
+                ends[:, space.entries.slices[name]] = [
+                    np.broadcast_to(end, kind.shape).ravel() for end in own
+                ]
+        return ends
+
+    ends = task.objective.cached("edges", declared)[:, wanted.places].ravel()
+    return np.where(np.tile(space.fixed[wanted.places], 2), centre, ends)
+
+
+def _walk(fit: Fit, task: Task, wanted: Quantity, rays: Ray) -> End:
+    """Walk with the quick solver, and again with the careful one wherever that fails."""
+    if not 0 < task.objective.space.size <= _MOST_PARAMETERS:
+        raise ModelError(
+            f"A profile needs from 1 to {_MOST_PARAMETERS:,} free parameters, not "
+            f'{task.objective.space.size:,}. Use method="wald", or change fixed=.'
+        )
+    reason, x = np.asarray(fit.report.reason), np.asarray(fit.report.x)
+    status = status_of(reason)
+    usable = (status <= Status.NOT_SMOOTH) | (reason == Reason.ASYMPTOTE)
+    if np.any(usable & (reason != Reason.SOUND)):
+        x = np.where((reason == Reason.SOUND)[..., None], x, map_members(task, walk.retreat, (x,)))
+    summit = Summit(x, np.asarray(fit.report.value, float), reason == Reason.SOUND)
+    shape = (*reason.shape, len(rays.along))
+    rays = Ray(
+        *(np.broadcast_to(a, (*shape, wanted.size)) for a in rays[:2]),
+        *(np.broadcast_to(a, shape) for a in rays[2:]),
+    )
+    smooth = usable & (status != Status.NOT_SMOOTH)
+    end = _in_calls(task, walk.quickly, summit, rays, smooth[..., None], wanted.formula)
+    again = (end.outcome == walk.FAILED) & usable[..., None]
+    for member in np.flatnonzero(again.any(axis=-1)) if jax.config.jax_enable_x64 else ():
+        at: Any = member if fit.batched else ...
+        own = jax.tree.map(lambda a, at=at: a[at], (summit, rays))
+        one = task.member(member) if fit.batched else task
+        found = _in_calls(one, walk.carefully, *own, again[at], wanted.formula)
+        for whole, part in zip(end, found, strict=True):
+            whole[at][again[at]] = part[again[at]]
+    return end
+
+
+def _in_calls(task: Task, kernel: Any, summit: Summit, rays: Ray, on: Any, of: Formula) -> End:
+    rays = rays._replace(root=np.where(on, rays.root, 0.0))
+    if task.count is not None:
+        return End(*map_members(task, kernel, (summit, rays), (of,), most=32))
+    count, pieces = len(rays.root), []
+    for start in range(0, count, _RAYS):
+        index = np.arange(start, start + _RAYS)
+        some = Ray(*(a[np.minimum(index, count - 1)] for a in rays))
+        some = some._replace(root=some.root * (index < count))
+        pieces.append(task.objective.kernel(kernel)(task.inputs(), summit, some, of))
+    return End(*(np.concatenate(each)[:count] for each in zip(*pieces, strict=True)))
+
+
+def _trouble(fit: Fit, end: End, names: list[str]) -> str:
+    if not (wrong := end.outcome >= walk.HIGHER).any():
+        return ""
+    if fit.batched:
+        members = np.flatnonzero(wrong.any(axis=-1))
+        first = _trouble(fit[members[0]], End(*(a[members[0]] for a in end)), names)
+        return f"{len(members):,} of {len(fit):,} profiles failed. In member {members[0]}: {first}"
+    if (end.outcome == walk.HIGHER).any():
+        best = np.nanargmin(end.drop)
+        at = listed(map("{}={:.6g}".format, fit.names, end.entries[best]), 12)
+        return (
+            f"The profile found a better optimum, higher by at least {-end.drop[best]:.3g}, at "
+            f"{at}. The fit is a local maximum: refit with that init=, or with starts=20."
+        )
+    which = listed(dict.fromkeys(np.array(names)[wrong]))
+    cause = 'Use ex.bootstrap or method="wald".' if fit.ok else f"The fit is {fit.message}"
+    return f"The profile of {which} could not be followed, and is NaN there. {cause}"

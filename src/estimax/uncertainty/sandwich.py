@@ -1,0 +1,143 @@
+"""Errors that stay right when the model is wrong, or its observations are dependent."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from estimax.errors import DataError, ModelError, check_count, warn
+from estimax.estimate import kernels
+from estimax.execute.devices import is_traced
+from estimax.model import columns
+from estimax.model.independence import require_terms
+from estimax.model.members import map_members
+from estimax.model.model import Model
+from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.model.task import Task
+from estimax.program.rules import repaired
+from estimax.results.context import Source
+from estimax.results.fit import Fit, array_module
+from estimax.solve.newton import off_round_numbers
+from estimax.solve.whiten import invert
+
+
+def robust(
+    fit: Fit,
+    *,
+    cluster: Any = None,
+    lags: int | None = None,
+    correction: bool | None = None,
+    model: Model | None = None,
+    data: Any = None,
+) -> Fit:
+    """The same fit with the sandwich covariance, `inv(H) B inv(H)`.
+
+    `H` is minus the Hessian, and `B` the covariance of the total score as the data show it. The
+    result refuses profiles and likelihood-ratio tests, which would ignore the correction.
+
+    Args:
+        fit: A fit, single or batched, whose log-density has a term for each observation.
+        cluster: Each row's cluster, as an array or as the name of a column. Rows of one cluster
+            may depend on each other in any way.
+        lags: For rows in time order, allow for autocorrelation up to this lag (Newey and West).
+        correction: Whether to multiply by `G / (G - 1) * (n - 1) / (n - k)`, for `G` clusters or
+            rows and `k` free dimensions. By default for clusters only, as statsmodels does.
+        model: For a pickled fit.
+        data: For a pickled fit, or for a `cluster` column that the model does not read.
+    """
+    if not isinstance(fit, Fit):
+        raise ModelError(f"ex.robust needs a fit, not {type(fit).__name__}.")
+    if cluster is not None and lags is not None:
+        raise ModelError("Give cluster= or lags=, not both.")
+    task = fit.task(model, data)
+    require_terms(task.objective, "A sandwich covariance")
+    kernels.check_dense(fit.outline.entries.size)
+    note, codes = "Errors are robust to a wrong model.", None
+    if lags is not None:
+        lags, note = (
+            check_count("lags", lags, 0),
+            f"Errors allow for autocorrelation to lag {lags}.",
+        )
+        if task.request.weighting == "frequency" or lags >= task.objective.n_terms:
+            raise ModelError("lags= needs more rows than lags, in order, and no frequency weights.")
+    if cluster is not None:
+        codes = cluster_codes(task, cluster, data)
+        note = f"Errors allow for dependence within {codes.max() + 1:,} clusters."
+    sandwich = _Sandwich(lags or 0, cluster is not None if correction is None else correction)
+    cov = map_members(task, sandwich, (fit.report.x,), (codes,))
+    xp = array_module(cov)
+    cov = xp.where(xp.isnan(fit.cov), np.nan, cov)
+    if not is_traced() and not np.all(fit.ok):
+        warn(fit.message)
+    notes = (*(n for n in fit.outline.notes if not n.startswith("Errors ")), note)
+    return replace(
+        fit,
+        report=fit.report._replace(cov=cov),
+        outline=replace(fit.outline, notes=notes),
+        cov_kind="sandwich",
+        source=fit.source if data is None else Source.of(task),
+    )
+
+
+def cluster_codes(task: Task, cluster: Any, data: Any) -> np.ndarray:
+    """The cluster of each term, numbered from zero."""
+    objective, name, kept = task.objective, "cluster", task.kept
+    if task.count is not None and (
+        task.request.by or objective.form.weights != task.request.weighting
+    ):
+        raise ModelError("cluster= needs the members of a batch to have the same rows.")
+    if isinstance(cluster, str):
+        name, raws = cluster, {} if data is None else columns.split(data)
+        if name not in raws and name not in task.arrays:
+            raise DataError(
+                f"The fit keeps only the columns that its model reads, and {name!r} is not one. "
+                f"Pass the column itself, as in cluster=data[{name!r}]."
+            )
+        cluster, kept = (raws[name], kept) if name in raws else (task.arrays[name], None)
+    codes = columns.groups(name, cluster)[1]
+    if kept is not None and len(codes) == objective.n_rows + task.dropped:
+        codes = codes[kept]
+    if len(codes) not in (objective.n_rows, objective.n_terms):
+        raise DataError(f"There are {len(codes)} cluster labels for {objective.n_rows} rows.")
+    codes = np.unique(codes[-objective.n_terms :], return_inverse=True)[1]
+    if not codes.any():
+        raise DataError("All rows are in one cluster, which says nothing about the errors.")
+    return codes
+
+
+class _Sandwich(NamedTuple):
+    lags: int
+    corrected: bool
+
+    def __call__(self, objective: Objective, inputs: Inputs, x: Array, codes: Any) -> Array:
+        def derivatives(x: Array) -> Any:
+            expanded = kernels.expansion(lambda x: objective(x, inputs), objective, x)
+            return expanded, kernels.scores(objective, inputs, x)
+
+        expanded, scores = repaired(derivatives)(off_round_numbers(x))
+        n = objective.n_obs(inputs)
+        weights = inputs.get(WEIGHTS, jnp.ones(len(scores)))[:, None]
+        weights = weights * n / jnp.sum(weights)
+        scores = jnp.where(weights > 0, scores, 0)
+        scores -= jnp.sum(weights * scores, axis=0) / n  # a prior moves their mean off zero
+        repeated = objective.form.weights == "frequency" and codes is None
+        influence = (jnp.sqrt(weights) if repeated else weights) * scores
+        influence = influence @ invert(expanded.curvature)
+        units = n
+        if codes is not None:
+            influence = jax.ops.segment_sum(influence, codes, len(codes))
+            units = jnp.max(codes) + 1.0
+
+        def add_lag(lag: Array, total: Array) -> Array:
+            earlier = jnp.roll(influence, lag, axis=0) * (jnp.arange(len(scores)) >= lag)[:, None]
+            return total + 2 * (1 - lag / (self.lags + 1)) * earlier
+
+        cov = influence.T @ jax.lax.fori_loop(1, self.lags + 1, add_lag, influence)
+        if self.corrected:
+            cov *= units / (units - 1) * (n - 1) / (n - len(x))
+        times = objective.space.jacobian_times
+        cov = times(x, inputs[GIVEN], times(x, inputs[GIVEN], cov).T)
+        return (cov + cov.T) / 2
