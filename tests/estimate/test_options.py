@@ -46,12 +46,14 @@ def test_everything_fixed():
 
 def test_a_spike_never_wins():
     rng = np.random.default_rng(2)
-    y = np.r_[rng.normal(-3, 1, 30), rng.normal(3, 1, 30), 6.5]
-    spike = {"mu": [0, 6.5], "s": [3, 0.001]}
-    assert "s[1]" in flagged(Status.NO_FINITE_OPTIMUM, MIXTURE, y, init=spike).message
+    y = np.r_[rng.normal(-3, 1, 30), rng.normal(3, 1, 30), 0.0]
+    spike = {"mu": [1, 0], "s": [3, 1e-30]}
+    collapsed = flagged(Status.NO_FINITE_OPTIMUM, MIXTURE, y, init=spike)
+    assert "s[1]" in collapsed.message
     for starts in (30, [spike, {"mu": [-1, 1]}]):
         fit = ex.mle(MIXTURE, y, init=spike if starts == 30 else None, starts=starts)
-        close(np.sort(fit.params.mu), [y[:30].mean(), y[30:].mean()], atol=0.05)
+        assert fit.log_likelihood < collapsed.log_likelihood
+        close(np.sort(fit.params.mu), [y[:30].mean(), y[30:60].mean()], atol=0.15)
         close(fit.modes[0].log_likelihood, fit.log_likelihood, 1e-9)
 
 

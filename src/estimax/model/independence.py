@@ -21,6 +21,8 @@ def is_independent(objective: Objective, inputs: Inputs) -> bool:
         return model.independent
     if objective.n_terms != objective.n_rows or not objective.rows:
         return False
+    if model.stochastic:  # its noise differs between pieces, so it cannot be probed
+        return True
     others = tuple(s for name, s in objective.shapes.items() if name not in objective.rows)
     answers: list[bool] = model.cached(("independent", objective.form.layout, others), list)
     if not answers:

@@ -124,10 +124,13 @@ def maximise(function: Function, x: Array, ends: Ends) -> Solution:
         stationary = jnp.sum((scale * gradient) ** 2) * trace < 1e-8 * size
 
         direction = scale * weak / jnp.sqrt(jnp.where(definite, trace, weak @ weak))
-        drops = value - jax.vmap(lambda t: function(x + t * direction))(jnp.array([0.2, -0.2]))
+        values, slopes = jax.vmap(jax.value_and_grad(function))(x + np.array([[0.2], [-0.2]]) * direction)
+        drops = value - values
         quadratic = jnp.all(jnp.abs(drops / 0.02 - 1) < 0.5 + 50 * coarseness(value))
         lopsided = ~(jnp.max(drops) < 10 * jnp.abs(jnp.min(drops)) + 1e-6)
-        suspect = jnp.abs(weak) > 0.1 * jnp.max(jnp.abs(weak))
+        uneven = jnp.nan_to_num(jnp.abs(jnp.sum(slopes, axis=0) * direction), nan=1e300)
+        share = jnp.where(definite, uneven, jnp.abs(weak))
+        suspect = share > 0.1 * jnp.max(share)
         far = ends.logarithmic & (jnp.abs(x) > 8) & (jnp.abs(gradient) < 1e-6) & suspect
         bounded = far & jnp.where(x < 0, ends.bounded_below, ends.bounded_above)
         reason = jnp.select(
