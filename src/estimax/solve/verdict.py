@@ -29,7 +29,9 @@ def is_stationary(frame: Frame) -> Array:
 
 def has_collapsed(terrain: Terrain, x: Array, frame: Frame) -> Array:
     """Whether the climb ended only because floating point ran out."""
-    runaway = jnp.abs(x) > np.where(terrain.ends.logarithmic, RUNAWAY, 1e100)
+    # Second derivatives overflow long before values do, so a climb may stall well short of it.
+    farthest = jnp.where(is_stationary(frame), RUNAWAY, RUNAWAY / 2.3)
+    runaway = jnp.abs(x) > jnp.where(terrain.ends.logarithmic, farthest, 1e100)
     spike = (jnp.sum(frame.rounding) > 0.1) | (jnp.max(frame.stiffness) > 1e200)
     return (jnp.any(runaway) | spike) & jnp.isfinite(frame.value)
 
