@@ -133,7 +133,7 @@ def subject(
         fit, model = (model, None) if isinstance(model, Fit) else (params, model)
         if model is None and params is not None:
             raise ModelError("A fit supplies its own parameters. For others, pass fit.model.")
-        return _held(fit.task(model, data), fit, fixed), n, fit.report.reason
+        return held(fit.task(model, data), fit, fixed), n, fit.report.reason
     if params is None:
         raise ModelError("Give the parameter values as the second argument, or pass a fit.")
     if data is None and kind == "expected" and isinstance(model, Model):
@@ -150,14 +150,15 @@ def subject(
     return task, n, None
 
 
-def _held(task: Task, fit: Fit, fixed: Fixed) -> Task:
-    given, held, entries = fit.report.estimate, fit.outline.is_fixed.copy(), fit.outline.entries
+def held(task: Task, fit: Fit, fixed: Fixed) -> Task:
+    """A fit's likelihood, with more of its parameters fixed."""
+    given, known, entries = fit.report.estimate, fit.outline.is_fixed.copy(), fit.outline.entries
     if isinstance(fixed, Mapping):
         values = assign(task.objective.space.kinds, entries, {"fixed": fixed}, task.count)[0]
         given = array_module(given).where(np.isnan(values), given, values)
     for label in [fixed] if isinstance(fixed, str) else fixed or ():
-        held[entries.locate(label)[1]] = True
-    return task.changed(given, target="likelihood", fixed=held.tobytes())
+        known[entries.locate(label)[1]] = True
+    return task.changed(given, target="likelihood", fixed=known.tobytes())
 
 
 def measure(

@@ -92,6 +92,10 @@ def observed(objective: Objective, inputs: Inputs) -> Measured:
     return point.exact(jnp.where(jnp.isfinite(total(point.values)), -hessian, np.nan))
 
 
+def score(objective: Objective, inputs: Inputs) -> Array:
+    return _Point(objective, inputs).slopes(lambda p: objective.log_likelihood(p, inputs))
+
+
 def outer_product(objective: Objective, inputs: Inputs) -> Measured:
     point = _Point(objective, inputs)
     scores = point.slopes(lambda p: objective.terms(p, inputs))

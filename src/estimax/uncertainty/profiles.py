@@ -203,7 +203,7 @@ def _one(
     return one_fit(fit, purpose).task(model, data), wanted
 
 
-def edges_of(task: Task, wanted: Quantity, centre: np.ndarray) -> np.ndarray:
+def edges_of(task: Task, wanted: Quantity, centre: Any) -> np.ndarray:
     """How far down, then up, each value is known to be able to go."""
     if wanted.formula.recipe is not None:
         return np.repeat([-np.inf, np.inf], len(wanted.places))

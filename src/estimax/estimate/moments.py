@@ -1,0 +1,232 @@
+"""Sample moments, and the parameters that reproduce them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from estimax.errors import DataError, ModelError, check_choice, check_count, warn
+from estimax.estimate.engine import Settings, maximise, raise_for_data
+from estimax.information.bound import Spread
+from estimax.information.quantity import quantity
+from estimax.model import columns, simulation
+from estimax.model.batches import make_task
+from estimax.model.columns import ARRAY, rows_named
+from estimax.model.model import Model
+from estimax.model.namespace import Namespace
+from estimax.model.objective import GIVEN, Inputs, Objective
+from estimax.model.quadrature import far, integrate
+from estimax.model.task import Request, Task
+from estimax.report.table import Table, Tabular
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Moments(Tabular):
+    """Numbers for one column of data, and arrays for several.
+
+    Attributes:
+        n: The number of rows.
+        names: Of the columns.
+        mean: The sample mean.
+        variance: With divisor n: the normal MLE, whose expectation is (n - 1) / n of the truth.
+        unbiased_variance: With divisor n - 1.
+        covariance: The matrix with divisor n.
+        unbiased_covariance: The matrix with divisor n - 1.
+        stderr: The standard error of each of those five, by name. It does not assume normality.
+    """
+
+    n: int
+    names: list[str]
+    mean: Any
+    variance: Any
+    unbiased_variance: Any
+    covariance: np.ndarray
+    unbiased_covariance: np.ndarray
+    stderr: Namespace
+
+    def table(self) -> Table:
+        found: dict[str, Any] = {"column": self.names}
+        for name in ("mean", "variance", "unbiased_variance"):
+            found[name] = np.atleast_1d(getattr(self, name))
+            found[f"{name}_stderr"] = np.atleast_1d(self.stderr[name])
+        return Table(f"Moments of {self.n:,} observations", found)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MomentFit(Spread):
+    """A method-of-moments estimate: `params`, with `stderr` and `cov` by the delta method."""
+
+    @property
+    def params(self) -> Namespace:
+        return self.value
+
+    @property
+    def ok(self) -> bool:
+        """Whether the model matches the sample's moments; `message` says why not."""
+        return not self.message
+
+
+def moments(
+    model: Model | Any,
+    data: Any = None,
+    *,
+    orders: Sequence[int] | None = None,
+    init: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    missing: str = "raise",
+) -> Any:
+    """`moments(data)` describes a sample; `moments(model, data)` is the method of moments.
+
+    Args:
+        model: The data, as a vector, a matrix of rows or a table. Or a model of one-dimensional
+            observations, with `observed=` or `support=`.
+        data: The data, after a model.
+        orders: Which moments about the sample mean to match, one for each free dimension; by
+            default the lowest. A symmetric distribution needs even ones, such as `(1, 2, 4)`.
+        init: Starting values, as for `ex.mle`.
+        fixed: Values to hold.
+        missing: `"drop"` omits rows with missing values instead of raising.
+
+    Returns:
+        `Moments` for data alone, and a `MomentFit` with a model.
+
+    Example:
+        >>> found = ex.moments([1e9 + 1, 1e9 + 2, 1e9 + 6])
+        >>> print(f"{found.variance:.4f} {found.unbiased_variance:.4f}")
+        4.6667 7.0000
+    """
+    check_choice("missing", missing, ("raise", "drop"))
+    if isinstance(model, Model) != (data is not None):
+        raise ModelError("Call ex.moments(data), or ex.moments(model, data).")
+    if isinstance(model, Model):
+        return _match(
+            make_task(model, data, Request(init=init, fixed=fixed, missing=missing)), orders
+        )
+    if not (orders is init is fixed is None):
+        raise ModelError("orders=, init= and fixed= are for ex.moments(model, data).")
+    return _describe(model, missing)
+
+
+def _describe(data: Any, missing: str) -> Moments:
+    raws = columns.split(data)
+    raws = {name: raw for name, raw in raws.items() if not columns.is_table(raw)}
+    found = [
+        column.values for column in columns.read_all(raws, dict.fromkeys(raws, float)).values()
+    ]
+    if len({a.shape[:1] for a in found}) != 1 or not all(len(a.shape) in (1, 2) for a in found):
+        raise DataError("Moments need a vector, a matrix of rows, or columns of one length.")
+    x = np.column_stack([np.asarray(values, float) for values in found])
+    x = x[~np.isnan(x).any(axis=1)] if missing == "drop" else x
+    if len(bad := np.flatnonzero(~np.isfinite(x).all(axis=1))):
+        raise DataError(
+            f'There are missing or infinite values in {rows_named(bad)}. Pass missing="drop" '
+            "to omit missing ones."
+        )
+    if (n := len(x)) < 2:
+        raise DataError("A variance needs at least two observations.")
+    # A second pass removes the rounding of the first, which matters if the spread is tiny.
+    rough = x.mean(axis=0)
+    rest = (x - rough).mean(axis=0)
+    centred = x - rough - rest
+    unit = np.where(centred.any(axis=0), np.abs(centred).max(axis=0), 1)
+    z, units = centred / unit, np.outer(unit, unit)
+    cov, fourth = z.T @ z / n, (z**2).T @ z**2 / n
+    # The exact variance of the unbiased covariance, at the sample's own moments.
+    spread = (fourth - cov**2) / n + (np.outer(*[np.diag(cov)] * 2) + cov**2) / (n * (n - 1))
+    cov, error, shrink = cov * units, np.sqrt(np.maximum(spread, 0)) * units, (n - 1) / n
+    one: Any = 0 if ARRAY in raws and len(found[0].shape) == 1 else slice(None)
+
+    def five(mean: np.ndarray, unbiased: np.ndarray) -> dict[str, Any]:
+        own = np.diag(unbiased)[one]
+        found = {"mean": mean[one], "variance": own * shrink, "unbiased_variance": own}
+        return found | {"covariance": unbiased * shrink, "unbiased_covariance": unbiased}
+
+    names = (
+        list(raws)
+        if len(raws) == x.shape[1] and ARRAY not in raws
+        else [*map(str, range(len(unit)))]
+    )
+    errors = Namespace(five(np.sqrt(np.diag(cov) / (n - 1)), error))
+    return Moments(n, names, stderr=errors, **five(rough + rest, cov / shrink))
+
+
+def _model_moments(
+    objective: Objective, inputs: Inputs, x: Array, scaling: Any, orders: Array
+) -> Any:
+    """Averaged over the rows; NaN for one that does not exist."""
+    p = objective.space.constrain(x, inputs[GIVEN])
+    if (rule := simulation.rule(objective, p, inputs)) is None:
+        raise ModelError(
+            "The method of moments needs one-dimensional observations, with observed= or support=."
+        )
+
+    def powers(y: Array, mass: Array) -> tuple[Array, ...]:
+        z = ((y - scaling[0]) / scaling[1])[..., None] ** orders
+        return mass[..., None], mass[..., None] * z, far(mass)[..., None] * jnp.abs(z)
+
+    mass, total, tail = integrate(rule, simulation.elementwise(objective, p, inputs), powers)
+    found = jnp.where(tail > 1e-3 * (mass + jnp.abs(total)), np.nan, total / mass)
+    return jnp.mean(found.reshape(-1, len(orders)), axis=0), objective.space.declared(
+        x, inputs[GIVEN]
+    )
+
+
+def _match(task: Task, orders: Sequence[int] | None) -> MomentFit:
+    from scipy import optimize
+
+    objective, size = task.objective, task.objective.space.size
+    simulation.require_simulation(objective, "The method of moments")
+    powers = np.array([check_count("orders", k) for k in orders or range(1, size + 1)])
+    if len(set(powers)) != size or len(powers) != size or not size:
+        raise ModelError(f"orders must be {size} different ones: one for each free dimension.")
+    y = np.ravel(task.inputs()[simulation.response(objective)])
+    start = maximise(task, Settings()).report
+    raise_for_data(task, start)
+    scaling = np.array([y.mean(), y.std() or 1.0])
+    sample = ((y - scaling[0]) / scaling[1])[:, None] ** powers
+    if len(objective.shapes) > 1:
+        raise ModelError("The method of moments is for observations without covariates.")
+    one = objective.with_rows(1)
+    inputs = task.inputs() | {simulation.response(objective): y[:1]}
+    kernel = one.kernel(_model_moments)
+    # Differences, in units of the MLE's errors, also see a support that moves with a parameter.
+    errors = np.sqrt(len(y) * np.diag(start.cov))[objective.space.independent()]
+    logarithmic = objective.space.ends.logarithmic
+    unit = np.where(logarithmic, 1, np.where(errors > 0, errors, scaling[1]))
+
+    def at(u: np.ndarray) -> Any:
+        return jax.device_get(kernel(inputs, start.x + unit * u, scaling, powers))
+
+    def miss(u: np.ndarray) -> np.ndarray:
+        return at(u)[0] - sample.mean(axis=0)
+
+    # Under a heavy tail the moments may not exist at the MLE, but do further along.
+    tries = [np.zeros(size), *(step * axis for step in (1, 2, -1) for axis in np.diag(logarithmic))]
+    u = next((each for each in tries if np.isfinite(miss(each)).all()), None)
+    if u is None:
+        raise ModelError("The model's moments of these orders do not exist near the MLE.")
+    u = optimize.least_squares(miss, 1.0 * u, "3-point", xtol=1e-13, ftol=1e-13, gtol=1e-13).x
+    slopes, jacobian = (
+        np.column_stack([(at(u + h)[part] - at(u - h)[part]) / 2e-5 for h in 1e-5 * np.eye(size)])
+        for part in (0, 1)
+    )
+    message, cov = "", np.full([task.model.entries.size] * 2, np.nan)
+    if (
+        np.max(np.abs(miss(u))) < 1e-6
+        and np.isfinite(slopes).all()
+        and np.linalg.cond(slopes) < 1e7
+    ):
+        influence = (sample - sample.mean(axis=0)) @ np.linalg.solve(slopes.T, jacobian.T)
+        cov = influence.T @ influence / len(y) ** 2
+    else:
+        message = (
+            f"No unique parameters have the sample's moments of orders {powers.tolist()}; these "
+            "come closest. Choose other orders=, or use ex.mle."
+        )
+        warn(message)
+    shape = quantity(None, task.model.entries).shape
+    return MomentFit(at(u)[1], cov, shape, f"Method of moments on {len(y):,} observations", message)

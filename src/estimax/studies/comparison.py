@@ -1,0 +1,182 @@
+"""Ranks models of the same data by how well they would predict more of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from estimax.errors import DataError, ModelError, listed, warn
+from estimax.information.synthetic import one_fit
+from estimax.model.columns import describe
+from estimax.model.objective import WEIGHTS
+from estimax.model.simulation import observed_column
+from estimax.model.task import Task
+from estimax.report.table import Table, Tabular
+from estimax.results.diagnostics import psis
+from estimax.results.fit import Fit
+from estimax.results.posterior import Posterior
+from estimax.solve.status import is_valid
+from estimax.uncertainty.derived import check_result
+
+_HEAVY_TAIL = 0.7
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Tabular):
+    """Models from best to worst. Each column is an attribute too, as in `.aic`.
+
+    Attributes:
+        names: Of the models.
+        columns: For fits: `log_likelihood`, `dimensions`, and `aic` and `bic`, each with its
+            `_delta` from the best and its `_weight`. For posteriors: `elpd` and its `error`,
+            `p_loo`, `elpd_delta` and its `delta_error`, and the largest `pareto_k`.
+        message: Which of them cannot be trusted, if any.
+    """
+
+    names: list[str]
+    columns: dict[str, np.ndarray]
+    message: str
+
+    @property
+    def best(self) -> str:
+        """The name of the model with the least AIC, or the greatest `elpd`."""
+        return self.names[0]
+
+    @property
+    def ok(self) -> bool:
+        return not self.message
+
+    def __getattr__(self, name: str) -> np.ndarray:
+        if name not in vars(self).get("columns", ()):
+            raise AttributeError(f"A comparison has no {name!r}; its columns are in .columns.")
+        return self.columns[name]
+
+    def table(self) -> Table:
+        by = "AIC" if "aic" in self.columns else "leave-one-out prediction (PSIS-LOO)"
+        columns = {"model": self.names} | self.columns
+        return Table(f"Models ranked by {by}", columns, [self.message], [6] * len(self.names))
+
+
+def compare(*results: Any, check: bool = True) -> Comparison:
+    """Rank maximum likelihood fits by AIC and BIC, or posteriors by PSIS-LOO.
+
+    The log-densities must keep their constants, or their values cannot be compared.
+
+    Args:
+        results: Two or more fits or posteriors, or one mapping from names to them.
+        check: Whether to refuse results whose data differ. Turn it off if two bare log-densities
+            read different covariates under one name.
+    """
+    given: Any = results[0] if len(results) == 1 else results
+    if isinstance(given, Sequence):
+        given = {f"model {i}": result for i, result in enumerate(given)}
+    if not isinstance(given, Mapping) or len(given) < 2:
+        raise ModelError("ex.compare needs two or more results, or a mapping from names to them.")
+    named = {str(name): one_fit(check_result(given[name]), "ex.compare") for name in given}
+    first, *others = named.values()
+    if any(type(other) is not type(first) for other in others):
+        raise ModelError("Compare fits with fits, and posteriors with posteriors.")
+    for other in others:
+        require_same_data(first, other, check)
+    columns, loss, message = (_criteria if isinstance(first, Fit) else _leave_one_out)(named)
+    if message:
+        warn(message)
+    order = np.argsort(loss, kind="stable")
+    names = [list(named)[i] for i in order]
+    return Comparison(names, {name: values[order] for name, values in columns.items()}, message)
+
+
+def require_maximum_likelihood(fit: Fit, purpose: str) -> None:
+    if fit.outline.target != "likelihood":
+        raise ModelError(
+            f"{purpose} needs maximum likelihood fits, not MAP estimates. Use ex.mle, or compare "
+            "posteriors with ex.compare or ex.evidence."
+        )
+
+
+def require_same_data(one: Any, other: Any, check: bool = True) -> None:
+    cause = ""
+    if isinstance(one, Fit) and not np.isclose(one.n_obs, other.n_obs, 1e-12, 0):
+        cause = f"they have {one.n_obs} and {other.n_obs} observations"
+    elif check and one.source.fetch is not None and other.source.fetch is not None:
+        cause = _difference(one.task(), other.task())
+    if cause:
+        raise DataError(
+            f"These results are of different data: {cause}. Likelihoods can only be compared on "
+            "the same observations, on the same scale; drop incomplete rows before fitting. If "
+            "only covariates differ, pass check=False."
+        )
+
+
+def _difference(one: Task, other: Task) -> str:
+    a, b = one.inputs(), other.inputs()
+    if one.objective.n_terms != other.objective.n_terms:
+        return f"they have {one.objective.n_terms} and {other.objective.n_terms} terms"
+    ones = np.ones(one.objective.n_terms)
+    if not np.array_equal(a.get(WEIGHTS, ones), b.get(WEIGHTS, ones)):
+        return "their weights differ"
+    left, right = (
+        [observed_column(task.model)] if task.model.observed else task.objective.rows
+        for task in (one, other)
+    )
+    # Design matrices may differ, but a plain column of one name may well be the outcome.
+    for name in set(left) & set(right):
+        if a[name].ndim == 1 and not np.array_equal(a[name], b[name]):
+            return f"the values of {describe(name)} differ"
+    same = any(np.array_equal(a[i], b[j]) for i in left for j in right)
+    return "" if same or not (left and right) else "their observed values differ"
+
+
+def _criteria(fits: dict[str, Fit]) -> tuple[dict[str, np.ndarray], np.ndarray, str]:
+    for fit in fits.values():
+        require_maximum_likelihood(fit, "Comparing by AIC")
+        if fit.source.request and fit.source.request.weighting == "sampling":
+            raise ModelError("AIC and BIC do not hold with sampling weights. Use ex.wald_test.")
+    columns = {
+        "log_likelihood": np.array([fit.log_likelihood for fit in fits.values()]),
+        "dimensions": np.array([fit.outline.dimensions for fit in fits.values()]),
+    }
+    for name in ("aic", "bic"):
+        values = np.array([getattr(fit, name) for fit in fits.values()])
+        columns |= {name: values, f"{name}_delta": values - values.min()}
+        columns[f"{name}_weight"] = special.softmax(-values / 2)
+    unsound = [
+        f"{n} ({fit.status.name})" for n, fit in fits.items() if not is_valid(fit.report.reason)
+    ]
+    message = f"The criteria assume a well-defined maximum, which is lacking in {listed(unsound)}."
+    return columns, columns["aic"], message * bool(unsound)
+
+
+def _leave_one_out(
+    posteriors: dict[str, Posterior],
+) -> tuple[dict[str, np.ndarray], np.ndarray, str]:
+    rows = []
+    for posterior in posteriors.values():
+        if posterior.source.request and posterior.source.request.weighting:
+            raise ModelError("Leaving one out needs unweighted rows. Repeat them instead.")
+        terms = np.concatenate(posterior.pointwise()).T
+        weights, shapes = psis(-terms)
+        fitted = special.logsumexp(terms, axis=-1) - np.log(terms.shape[-1])
+        rows.append((special.logsumexp(terms + weights, axis=-1), fitted, shapes))
+    left_out, fitted, shapes = map(np.array, zip(*rows, strict=True))
+    elpd, n = left_out.sum(axis=1), left_out.shape[1]
+    columns = {
+        "elpd": elpd,
+        "error": np.sqrt(n * left_out.var(axis=1)),
+        "p_loo": fitted.sum(axis=1) - elpd,
+        "elpd_delta": elpd.max() - elpd,
+        "delta_error": np.sqrt(n * (left_out - left_out[elpd.argmax()]).var(axis=1)),
+        "pareto_k": shapes.max(axis=1),
+    }
+    notes = []
+    for (name, posterior), own in zip(posteriors.items(), shapes, strict=True):
+        if len(heavy := np.flatnonzero(~(own <= _HEAVY_TAIL))):
+            notes.append(
+                f"In {name}, observations {listed(heavy)} sway the posterior too much (Pareto k "
+                f"above {_HEAVY_TAIL}): refit without each to score it."
+            )
+        if not posterior.ok:
+            notes.append(f"The posterior of {name} is not ok; read its message.")
+    return columns, -elpd, " ".join(notes)

@@ -1,0 +1,167 @@
+"""The result of a test, and the two tests that need only one fit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from estimax.errors import ModelError, check_choice, listed
+from estimax.information import kernels
+from estimax.information.fisher import TITLES, measure
+from estimax.information.quantity import quantity
+from estimax.information.synthetic import one_fit
+from estimax.model.members import map_members
+from estimax.model.model import Model
+from estimax.model.namespace import Namespace
+from estimax.model.simulation import route
+from estimax.model.space import assign
+from estimax.model.task import Task
+from estimax.report.table import Table, Tabular
+from estimax.results.fit import Fit
+from estimax.studies.comparison import require_maximum_likelihood
+from estimax.uncertainty import profiles
+from estimax.uncertainty.derived import linearised, missing_errors
+
+_REFERENCES = {
+    "chi2": "the chi-squared distribution",
+    "boundary": "an equal mixture of chi-squared distributions, with df and df - 1",
+    "simulation": "simulation under the null",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Test(Tabular):
+    """The outcome of a test.
+
+    Attributes:
+        name: Of the test.
+        statistic: Its value.
+        df: How many dimensions the null removes.
+        p_value: The chance, under the null, of a statistic at least this large.
+        method: Where that comes from: `"chi2"`, `"boundary"` or `"simulation"`.
+        message: Why that method was chosen, and whether any replicates failed.
+        error: The Monte Carlo error of a simulated `p_value`.
+        null_statistics: The simulated statistics.
+        failed: How many replicates gave none.
+    """
+
+    name: str
+    statistic: float
+    df: int
+    p_value: float
+    method: str
+    message: str = ""
+    error: float = 0.0
+    null_statistics: np.ndarray | None = None
+    failed: int = 0
+
+    def table(self) -> Table:
+        columns: dict[str, Any] = {"test": [self.name], "statistic": [self.statistic]}
+        columns |= {"df": [self.df], "p_value": [self.p_value]}
+        columns |= {"error": [self.error]} if self.method == "simulation" else {}
+        notes = [f"The p-value is from {_REFERENCES[self.method]}.", self.message]
+        return Table(f"{self.name} test", columns, notes)
+
+
+def asymptotic(name: str, statistic: float, df: int, boundary: bool, message: str = "") -> Test:
+    p = special.chdtrc(df, statistic)
+    if boundary:
+        p = (p + (special.chdtrc(df - 1, statistic) if df > 1 else float(statistic <= 0))) / 2
+    return Test(name, float(statistic), df, float(p), "boundary" if boundary else "chi2", message)
+
+
+def on_bounds(task: Task, values: np.ndarray) -> np.ndarray:
+    """For each entry: 1 on its lower bound, -1 on its upper one, and otherwise 0."""
+    free = task.changed(fixed=bytes(len(values)))
+    low, high = profiles.edges_of(free, quantity(None, task.model.entries), np.nan).reshape(2, -1)
+    return 1 * (values == low) - (values == high)
+
+
+def wald_test(fit: Fit, null: Mapping[str, Any] | Callable[[Namespace], Any]) -> Test:
+    """Test a hypothesis by its distance from the estimate, in standard errors.
+
+    It uses the fit's own covariance, so it is the test for a sandwich fit.
+
+    Args:
+        fit: One fit.
+        null: Values such as `{"slope": 0}`, or a function of `p` that is zero under the null.
+    """
+    if not isinstance(fit, Fit) or not (callable(null) or (isinstance(null, Mapping) and null)):
+        raise ModelError('ex.wald_test takes a fit, and values such as {"b": 0} or a function.')
+    entries, bounded = one_fit(fit, "ex.wald_test").outline.entries, 0
+    wanted, target = quantity(null if callable(null) else list(null), entries), np.zeros(())
+    if not callable(null):
+        values = assign(vars(fit.model.params), entries, {"null": null})[0]
+        target = values[wanted.places]
+        bounded = np.count_nonzero(on_bounds(fit.task(), values)) if fit.source.fetch else 0
+    local = linearised(fit, wanted)
+    if trouble := missing_errors(fit, local.errors(), wanted):
+        raise ModelError(f"{trouble} Use ex.lr_test.")
+    _check_bounds(bounded)
+    statistic, df = _quadratic(local.values - target, local.cov(), wanted.shape.names)
+    return asymptotic("Wald", statistic, df, bounded == 1)
+
+
+def score_test(
+    fit: Fit,
+    of: str | Sequence[str] | None = None,
+    *,
+    kind: str | None = None,
+    model: Model | None = None,
+    data: Any = None,
+) -> Test:
+    """Test fixed values by the slope of the log-likelihood there, without fitting them.
+
+    Args:
+        fit: The fit of the null, made with `fixed=`.
+        of: Which of its fixed parameters to test; by default all.
+        kind: The information to use; `"expected"` if the model can simulate, else `"observed"`.
+        model: For a pickled fit.
+        data: For a pickled fit.
+    """
+    profiles.require_likelihood(fit, "A score test")
+    require_maximum_likelihood(one_fit(fit, "ex.score_test"), "A score test")
+    fixed, entries = fit.outline.is_fixed, fit.outline.entries
+    tested = np.isin(np.arange(entries.size), quantity(of, entries).places)
+    if not (tested & fixed).any() or (of is not None and (tested & ~fixed).any()):
+        raise ModelError('A score test is of fixed parameters: fit with fixed={"b": 0} first.')
+    if not fit.ok:
+        raise ModelError(f"A score test needs a regular null; use ex.lr_test. It is {fit.message}")
+    task = fit.task(model, data).changed(fixed=(fixed & ~tested).tobytes())
+    kind = kind or ("expected" if route(task.objective) else "observed")
+    check_choice("kind", kind, TITLES)
+    information = measure(task, None, None, kind)
+    if not information.ok:
+        raise ModelError(information.message)
+    free, slopes = task.objective.space.independent(), map_members(task, kernels.score)
+    statistic, rank = _quadratic(slopes, information.matrix, information.names)
+    if rank < len(slopes):
+        raise ModelError("A parameter is not identified under the null. Use ex.lr_test.")
+    inward = on_bounds(task, fit.report.estimate)[free]
+    _check_bounds(np.count_nonzero(inward))
+    if inward.any():  # a slope that points out of range is no evidence against the null
+        direction = np.linalg.solve(information.matrix, inward)
+        statistic -= min(direction @ slopes, 0) ** 2 / (direction @ inward)
+    df = len(slopes) - fit.outline.dimensions
+    return asymptotic("Score", statistic if statistic > 1e-9 else 0.0, df, inward.any())
+
+
+def _check_bounds(count: Any) -> None:
+    if count > 1:
+        raise ModelError("With several parameters on bounds, use ex.lr_test, which simulates.")
+
+
+def _quadratic(vector: np.ndarray, matrix: np.ndarray, names: list[str]) -> tuple[float, int]:
+    """`vector @ inv(matrix) @ vector` and the rank: a redundant restriction counts once."""
+    sizes = np.sqrt(np.abs(np.diag(matrix)))
+    sizes = np.where(sizes > 0, sizes, 1)
+    spectrum, axes = np.linalg.eigh(matrix / sizes / sizes[:, None])
+    along, kept = vector / sizes @ axes, spectrum > 1e-12
+    if spectrum[0] < -1e-9 or not kept.any() or np.any(np.abs(along[~kept]) > 1e-5):
+        raise ModelError(
+            f"The test's matrix for {listed(names)} is singular or not positive: a parameter is "
+            "fixed or not identified, or the restrictions conflict. Use ex.lr_test."
+        )
+    return float(np.sum(along[kept] ** 2 / spectrum[kept])), int(kept.sum())

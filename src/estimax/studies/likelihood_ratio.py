@@ -1,0 +1,207 @@
+"""The likelihood-ratio test, with the null distribution that the null calls for."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from estimax.errors import ModelError, check_choice, check_count, listed, warn
+from estimax.estimate.engine import Settings, maximise
+from estimax.information import kernels
+from estimax.information.fisher import held
+from estimax.information.quantity import quantity
+from estimax.information.synthetic import draw_data, one_fit
+from estimax.model.members import map_members
+from estimax.model.model import Model
+from estimax.model.seeds import Seed, as_key
+from estimax.model.simulation import require_simulation
+from estimax.model.task import Task
+from estimax.results.fit import Fit
+from estimax.solve.status import Reason, Status, status_of
+from estimax.studies.comparison import require_maximum_likelihood, require_same_data
+from estimax.studies.hypotheses import Test, asymptotic, on_bounds
+from estimax.studies.replicates import blocks, failures, refit
+from estimax.studies.resampling import require_unweighted
+from estimax.uncertainty import profiles
+
+_NAME = "Likelihood-ratio"
+_SLACK = 2e-2  # in the statistic, between a null and the limit of a profile that tends to it
+
+
+def lr_test(
+    fit: Fit,
+    null: Fit | Mapping[str, Any],
+    *,
+    method: str | None = None,
+    replications: int = 999,
+    starts: int | None = None,
+    seed: Seed = 0,
+    check: bool = True,
+    model: Model | None = None,
+    data: Any = None,
+) -> Test:
+    """Test a null hypothesis that is nested in a model, by twice the gain in log-likelihood.
+
+    The reference is the chi-squared distribution where the null is regular, and an equal mixture
+    of two of them where it puts one parameter on a bound. With several on bounds, or one that the
+    null leaves unidentified (such as the position of a peak of no height), it is simulated.
+
+    Args:
+        fit: The maximum likelihood fit of the full model.
+        null: Values to hold, such as `{"slope": 0}`; or the fit of a model nested in this one.
+        method: `"chi2"`, `"boundary"` or `"simulation"`, to override that choice.
+        replications: How many data sets a simulation draws from the null.
+        starts: How many starts each of its fits tries; five if a parameter is unidentified, and
+            otherwise one. Search as widely as you did for `fit`.
+        seed: For the simulation.
+        check: Whether to refuse fits whose data differ, as in `ex.compare`.
+        model: For a pickled fit, with a null given as values.
+        data: For the same.
+
+    Example:
+        >>> mean = ex.Model(lambda p, y: dist.Normal(p.mu, 1), {"mu": ex.Real()}, observed=True)
+        >>> print(f"{ex.lr_test(ex.mle(mean, [0.5, 1.5, 0.8, 1.2]), {'mu': 0}).p_value:.4f}")
+        0.0455
+    """
+    check_choice("method", method, (None, "chi2", "boundary", "simulation"))
+    for each in (fit,) if isinstance(null, Mapping) else (fit, null):
+        profiles.require_likelihood(each, "A likelihood-ratio test")
+        require_maximum_likelihood(one_fit(each, "ex.lr_test"), "A likelihood-ratio test")
+    if isinstance(null, Mapping):
+        null = maximise(held(fit.task(model, data), fit, null), Settings())
+    else:
+        require_same_data(fit, null, check)
+        fit, null = sorted((fit, null), key=lambda each: -each.outline.dimensions)
+    for name, each in {"full model": fit, "null": null}.items():
+        if not _has_maximum(each.report.reason):
+            raise ModelError(f"The likelihood of the {name} has no known maximum. {each.message}")
+    df = fit.outline.dimensions - null.outline.dimensions
+    statistic = 2 * float(fit.log_likelihood - null.log_likelihood)
+    if df < 1:
+        raise ModelError("The null must have fewer free parameters. Otherwise use ex.compare.")
+    if statistic < -1e-4:
+        raise ModelError(
+            f"The null's log-likelihood is higher, by {-statistic / 2:.3g}. Either it is not "
+            "nested in the model (use ex.compare), or that fit is a local maximum (use starts=20)."
+        )
+    statistic = statistic if statistic > 1e-7 else 0.0
+
+    cause, blind = "", False
+    if method is None or (method == "simulation" and starts is None):
+        chosen, cause, blind = _choose(fit, fit.task(model, data), null, df, statistic)
+        method = method or chosen
+    if method != "simulation":
+        return asymptotic(_NAME, statistic, df, method == "boundary", cause)
+    require_simulation(
+        null.task().objective,
+        f"{cause} The null distribution must be simulated, which".strip(),
+        'Or choose one yourself, with method="chi2" or method="boundary".',
+    )
+    settings = Settings(starts or (5 if blind else 1), seed)
+    count = check_count("replications", replications)
+    found = _simulated(fit.task(model, data), null.task(), statistic, df, count, settings)
+    return replace(found, message=f"{cause} {found.message}".strip())
+
+
+def _has_maximum(reason: Any) -> Any:
+    """A limit that is never reached serves as well."""
+    return (status_of(reason) <= Status.NOT_SMOOTH) | (reason == Reason.ASYMPTOTE)
+
+
+def _choose(fit: Fit, task: Task, null: Fit, df: int, statistic: float) -> tuple[str, str, bool]:
+    """The method, why, and whether some parameter has no effect under the null."""
+    labels = np.array(fit.names)
+    tested = null.outline.is_fixed & ~fit.outline.is_fixed if _same_model(fit, null) else None
+    blind = null.status == Status.NOT_IDENTIFIED
+    if tested is not None:
+        bounded = labels[tested & (on_bounds(task, null.report.estimate) != 0)].tolist()
+        blind = blind or _is_singular(task.changed(null.report.estimate))
+        certain = len(bounded) == 1
+    else:
+        bounded, certain = _bounds_in_reach(fit, task, null, df, statistic), df == 1
+    if blind:
+        return "simulation", "A parameter is not identified under the null.", True
+    if not null.ok or fit.report.reason == Reason.CLIFF:
+        return "simulation", f"The null's fit is {null.status.name}, not a regular maximum.", False
+    if not bounded:
+        return "chi2", "", False
+    if certain:
+        return "boundary", f"The null lies on a bound of {listed(bounded)}.", False
+    return "simulation", f"The null may lie on bounds of {listed(bounded)}.", tested is None
+
+
+def _same_model(fit: Fit, null: Fit) -> bool:
+    if fit.outline.entries != null.outline.entries:
+        return False
+    both = fit.outline.is_fixed
+    return np.array_equal(fit.report.estimate[both], null.report.estimate[both])
+
+
+def _is_singular(task: Task) -> bool:
+    """Whether the full model, at the null, has a direction in which no observation's term moves."""
+    objective = task.objective
+    by_scores = objective.term_shape and objective.n_terms > 2 * objective.space.size
+    matrix = map_members(task, kernels.outer_product if by_scores else kernels.observed).matrix
+    if not np.isfinite(matrix).all():
+        return False
+    sizes = np.sqrt(np.abs(np.diag(matrix)))
+    if not sizes.all() or not by_scores:
+        return not sizes.all()
+    return bool(np.linalg.eigvalsh(matrix / sizes / sizes[:, None])[0] < 1e-13)
+
+
+def _bounds_in_reach(fit: Fit, task: Task, null: Fit, df: int, statistic: float) -> list[str]:
+    """For a null that is another model, the extra parameters whose bound it may stand for.
+
+    One can only if the profile there has dropped no further than the null has.
+    """
+    entries = fit.outline.entries
+    extra = ~np.isin(fit.names, np.array(null.names)[~null.outline.is_fixed])
+    edges = profiles.edges_of(task, quantity(None, entries), np.nan).reshape(2, -1)
+    extra &= np.isfinite(edges).any(axis=0)
+    if not extra.any():
+        return []
+    wanted = quantity(np.array(fit.names)[extra].tolist(), entries)
+
+    def reached(twice_drop: float) -> np.ndarray:
+        return profiles.limits(fit, task, wanted, np.sqrt(twice_drop))[:2] == edges[:, extra]
+
+    found = reached(statistic + _SLACK)
+    if df == 1 and statistic > _SLACK and found.any():  # then the two must be equal
+        found &= ~reached(statistic - _SLACK)
+    return np.array(wanted.shape.names)[found.any(axis=0)].tolist()
+
+
+def _simulated(
+    full: Task, null: Task, statistic: float, df: int, count: int, settings: Settings
+) -> Test:
+    require_unweighted(null, "Simulating the null")
+    own, others = null.inputs(), full.inputs()
+    pieces = []
+    for first, size in blocks(full, count):
+        drawn = draw_data(null, as_key(settings.seed), size, first)
+        renamed = {
+            other: values
+            for name, values in drawn.items()
+            for other in full.objective.shapes
+            if np.array_equal(own[name], others[other])
+        }
+        if len(renamed) < len(drawn):
+            raise ModelError("To simulate the null, both models must read its outcome unchanged.")
+        large = refit(full, renamed, settings).report
+        small = refit(null, drawn, Settings(seed=settings.seed)).report
+        worst = np.where(_has_maximum(large.reason), small.reason, large.reason)
+        pieces.append((2 * np.maximum(large.log_likelihood - small.log_likelihood, 0), worst))
+    statistics, reasons = map(np.concatenate, zip(*pieces, strict=True))
+    valid = _has_maximum(reasons)
+    message = ""
+    if not valid.all():
+        message = (
+            f"Of {count:,} replicates, some failed and were left out: {failures(reasons[~valid])}."
+        )
+        warn(message)
+    statistics = statistics[valid]
+    p = (1 + np.sum(statistics >= statistic - 1e-7)) / (1 + len(statistics))
+    error = np.sqrt(p * (1 - p) / max(len(statistics), 1))
+    return Test(_NAME, statistic, df, p, "simulation", message, error, statistics, int(sum(~valid)))
