@@ -80,11 +80,12 @@ class Prior:
         total: Any = 0.0
         for name, part in self.parts.items():
             if name not in skip or not isinstance(part, dist.Distribution):
-                distribution = self.distribution(name, p)
-                total += jnp.sum(
-                    log_prob(distribution, p[name]) - self._log_mass(name, distribution)
-                )
+                total += jnp.sum(self.log_prob_of(name, self.distribution(name, p), p[name]))
         return total
+
+    def log_prob_of(self, name: str, distribution: Any, value: Any) -> Array:
+        """One parameter's prior, renormalised over its declared range."""
+        return log_prob(distribution, value) - self._log_mass(name, distribution)
 
     @cached_property
     def kinds(self) -> dict[str, Parameter]:
