@@ -8,7 +8,7 @@ if "JAX_ENABLE_X64" not in os.environ:
     # The `jax.enable_x64` context does not compose with a caller's `jit` or `grad`.
     jax.config.update("jax_enable_x64", True)
 
-from estimax import families
+from estimax import families, plot
 from estimax.bayes.approximate import laplace, variational
 from estimax.bayes.conjugate import conjugate
 from estimax.bayes.evidence import bayes_factors, evidence
@@ -16,9 +16,10 @@ from estimax.bayes.grid import grid_posterior
 from estimax.bayes.sampling import sample
 from estimax.bayes.wrap import from_numpyro
 from estimax.errors import DataError, FitWarning, ModelError
+from estimax.estimate.moments import moments
 from estimax.estimate.verbs import map_estimate, mle
-from estimax.families import *  # noqa: F403
-from estimax.information import *  # noqa: F403
+from estimax.families import em, joint, marginalize
+from estimax.information import cramer_rao, fisher_information, kl_divergence, simulate
 from estimax.model.model import Model
 from estimax.model.parameters import (
     Correlation,
@@ -32,5 +33,54 @@ from estimax.model.parameters import (
 from estimax.results.fit import Fit
 from estimax.results.posterior import Posterior
 from estimax.solve.status import Status
-from estimax.studies import *  # noqa: F403
-from estimax.uncertainty import *  # noqa: F403
+from estimax.studies import bootstrap, compare, lr_test, score_test, study, wald_test
+from estimax.uncertainty import contour, derive, interval, predict, profile, robust
+
+__all__ = [
+    "Correlation",
+    "Covariance",
+    "DataError",
+    "Fit",
+    "FitWarning",
+    "Interval",
+    "Model",
+    "ModelError",
+    "Ordered",
+    "Positive",
+    "Posterior",
+    "Real",
+    "Simplex",
+    "Status",
+    "bayes_factors",
+    "bootstrap",
+    "compare",
+    "conjugate",
+    "contour",
+    "cramer_rao",
+    "derive",
+    "em",
+    "evidence",
+    "families",
+    "fisher_information",
+    "from_numpyro",
+    "grid_posterior",
+    "interval",
+    "joint",
+    "kl_divergence",
+    "laplace",
+    "lr_test",
+    "map_estimate",
+    "marginalize",
+    "mle",
+    "moments",
+    "plot",
+    "predict",
+    "profile",
+    "robust",
+    "sample",
+    "score_test",
+    "simulate",
+    "study",
+    "variational",
+    "wald_test",
+]

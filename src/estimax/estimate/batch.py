@@ -2,17 +2,17 @@
 
 import pickle
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from estimax.errors import optional
 from estimax.estimate import kernels
 from estimax.estimate.precision import spoiled
-from estimax.estimate.single import finish, fit_one, on_host
+from estimax.estimate.single import fit_one, on_host
 from estimax.execute.chunks import padded
 from estimax.execute.devices import on_cpu
 from estimax.execute.lanes import run_in_lanes
@@ -25,8 +25,7 @@ from estimax.program.rules import FAST, QUICK_TO_COMPILE
 from estimax.results.fit import Report
 from estimax.solve import newton
 from estimax.solve.status import Reason
-
-_CAREFUL_LANES = 256  # on a GPU; a CPU takes the hard members one at a time
+from estimax.solve.terrain import when
 
 
 class Plan(NamedTuple):
@@ -43,7 +42,7 @@ def sizes(objective: Objective) -> tuple[int, int]:
     work = objective.size + objective.space.size**2
     if not objective.space.scalar:
         work *= max(objective.space.size // 4, 1)
-    budget, most, turns = (2**13, 64, 32) if on_cpu() else (2**24, 2**16, 4)
+    budget, most, turns = (2**13, 64, 64) if on_cpu() else (2**24, 2**16, 4)
     lanes = int(np.clip(2 ** np.floor(np.log2(budget / work)), 1, most))
     return lanes, int(
         np.clip(2**22 // work, 1, max(lanes * turns, 128))
@@ -76,8 +75,15 @@ def _in_lanes(objective: Objective, own: Inputs, shared: Inputs, count: Array) -
     return jax.vmap(conclude)(found, own)
 
 
-def _carefully(objective: Objective, own: Inputs, shared: Inputs, x: Array) -> Report:
-    return jax.vmap(lambda own, x: kernels.fit_carefully(objective, own | shared, x))(own, x)
+def _carefully(objective: Objective, own: Inputs, shared: Inputs, quick: Report) -> Report:
+    """Finish the members that are undecided. A CPU takes them in turn, as their work differs."""
+
+    def one(member: tuple[Inputs, Report]) -> Report:
+        own, quick = member
+        finish = partial(kernels.fit_carefully, objective, own | shared, quick.x)
+        return when(quick.reason == Reason.UNDECIDED, finish, quick)
+
+    return lax.map(one, (own, quick)) if on_cpu() else jax.vmap(one)((own, quick))
 
 
 def _quickly(plan: Plan, own: Inputs, single: bool = False) -> Report:
@@ -114,19 +120,15 @@ def fit_chunk(plan: Plan, own: Inputs) -> tuple[Report, int]:
             place(report, refitted, _quickly(plan, some(refitted)))
 
     hard = np.flatnonzero((report.reason == Reason.UNDECIDED) & kernels.can_diagnose(objective))
-    if on_cpu():
-        for i in hard:
-            place(report, i, finish(objective, some(i) | plan.shared, report.x[i], batched=True))
-    else:
-        for group in (
-            np.split(hard, range(_CAREFUL_LANES, len(hard), _CAREFUL_LANES)) if len(hard) else ()
-        ):
-            chunk, x = (
-                loaded(some(group), size=_CAREFUL_LANES),
-                padded(report.x[group], _CAREFUL_LANES),
-            )
-            found = objective.kernel(_carefully)(chunk, loaded(plan.shared), x)
-            place(report, group, Report(*(a[: len(group)] for a in on_host(found))))
+    size = min(16 if on_cpu() else 256, sizes(objective)[1])
+    for start in range(0, len(hard), size):
+        group = hard[start : start + size]
+        quick = Report(*(array[padded(group, size)] for array in report))
+        quick.reason[len(group) :] = Reason.SOUND  # so that the padding is skipped
+        found = objective.kernel(_carefully)(
+            loaded(some(group), size=size), loaded(plan.shared), quick
+        )
+        place(report, group, Report(*(array[: len(group)] for array in on_host(found))))
     return report, int(np.sum(report.reason[refitted] != Reason.BAD_VALUES))
 
 

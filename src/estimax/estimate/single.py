@@ -38,9 +38,9 @@ def fit_one(
     return found, single
 
 
-def finish(objective: Objective, arrays: Inputs, x: Any, batched: bool = False) -> Report:
+def finish(objective: Objective, arrays: Inputs, x: Any) -> Report:
     """The careful solver is long, so it is only optimised if it has much to do."""
-    light = not batched and (objective.size + 100) * objective.space.size < 10_000
+    light = (objective.size + 100) * objective.space.size < 10_000
     purpose: Purpose = "once" if light else "latency"
     return on_host(objective.kernel(kernels.fit_carefully, purpose)(loaded(arrays), x))
 

@@ -124,7 +124,9 @@ def maximise(function: Function, x: Array, ends: Ends) -> Solution:
         stationary = jnp.sum((scale * gradient) ** 2) * trace < 1e-8 * size
 
         direction = scale * weak / jnp.sqrt(jnp.where(definite, trace, weak @ weak))
-        values, slopes = jax.vmap(jax.value_and_grad(function))(x + np.array([[0.2], [-0.2]]) * direction)
+        values, slopes = jax.vmap(jax.value_and_grad(function))(
+            x + np.array([[0.2], [-0.2]]) * direction
+        )
         drops = value - values
         quadratic = jnp.all(jnp.abs(drops / 0.02 - 1) < 0.5 + 50 * coarseness(value))
         lopsided = ~(jnp.max(drops) < 10 * jnp.abs(jnp.min(drops)) + 1e-6)

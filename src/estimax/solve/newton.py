@@ -22,7 +22,7 @@ from estimax.solve.whiten import eliminate, invert
 
 CLIMBING, CONVERGED, STOPPED = 0, 1, 2
 RUNAWAY = 230.0  # a logarithmic coordinate beyond this stands for a factor of 1e100
-QUICK_STEPS = 200  # the budget of a first attempt
+QUICK_STEPS = 100  # the budget of a first attempt
 
 _BOLD_DAMPING, _CAUTIOUS_DAMPING = 0.1, 1.0
 _ROUGH = 4  # this many overshoots make the ground rough
