@@ -52,6 +52,11 @@ def test_errors_come_from_the_observed_data_likelihood(faithful):
     assert fit.classify([50.0, 90.0]).tolist() == [0, 1]
 
 
+def test_the_summed_hessian_is_the_differentiated_one(faithful):
+    fit = ex.em(fam.mixture(fam.multivariate_normal(2), 2, shared=["cov"]), faithful)
+    close(fit.cov, ex.mle(fit.model, faithful, init=fit.params).cov, 1e-6, 1e-12)
+
+
 def test_labels_are_ordered_whatever_the_start(faithful):
     fit = ex.em(TWO, faithful[:, 1], init={"loc": [80.0, 55.0]}, starts=1)
     assert fit.params.loc[0] < fit.params.loc[1]

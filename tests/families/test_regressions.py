@@ -95,6 +95,9 @@ def test_multinomial(table):
     close(np.vstack([fit.params.intercept, fit.params.beta]), peer.params)
     close(np.vstack([fit.stderr.intercept, fit.stderr.beta]), peer.bse)
     close(fit.log_likelihood, peer.llf, 1e-10)
+    found = ex.predict(fit, table[["x", "z"]])
+    close(found.probabilities, peer.predict())
+    assert found.classes == ["bus", "car", "train"]
 
 
 def test_negative_binomial_on_the_biochemists(chemists):
@@ -159,3 +162,11 @@ def test_mistakes_are_explained(table):
         fam.linear_regression("y ~ x")
     with pytest.raises(ex.ModelError, match="Did you mean 'scale'"):
         fam.linear_regression(["x"], scal=["x"])
+
+
+def test_predictions_have_intervals_and_keep_the_levels(table):
+    formula, new = "won ~ x + C(group)", pd.DataFrame({"x": [-1.0, 2.0], "group": ["c", "c"]})
+    found = ex.predict(ex.mle(fam.logistic_regression(formula, table), table), new)
+    peer = smf.logit(formula, table).fit(**TIGHT).get_prediction(new).summary_frame()
+    close(found.probabilities[:, 1], peer.predicted)
+    close(found.mean_interval, [peer.ci_lower, peer.ci_upper])

@@ -13,8 +13,10 @@ from numpyro.distributions import constraints
 from scipy.special import zeta
 
 from estimax.errors import DataError
+from estimax.solve.whiten import eliminate
 
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
+SMALL_MATRIX = 16  # up to this size `eliminate` avoids LAPACK, whose batches can deadlock
 _SHIFT = 8  # from here up, those terms reach double precision
 
 
@@ -98,19 +100,18 @@ class Binomial(Plain):
         return self.mean * jnp.exp(self.log_no)
 
 
-class Bernoulli(Binomial):
-    pytree_data_fields = Binomial.pytree_data_fields
-    support = constraints.boolean
-    has_enumerate_support = True
+class Bernoulli(dist.BernoulliProbs):
+    """From the logarithms of both chances, like `Binomial`."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {"probs": constraints.dependent}
+    pytree_data_fields = ("log_yes", "log_no")
+
+    def __init__(self, log_yes: Array, log_no: Array) -> None:
+        super().__init__(jnp.exp(log_yes), validate_args=False)
+        self.log_yes, self.log_no = log_yes, log_no
 
     def log_prob(self, value: Any) -> Array:
         return jnp.where(value == 1, self.log_yes, self.log_no)
-
-    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
-        return jax.random.bernoulli(key, self.probs, self.shape(sample_shape)).astype(int)
-
-    def enumerate_support(self, expand: bool = True) -> Array:
-        return dist.BernoulliProbs(self.probs, validate_args=False).enumerate_support(expand)
 
 
 class Categorical(dist.CategoricalLogits):
@@ -190,7 +191,13 @@ class MultivariateNormal(dist.MultivariateNormal):
                 f"The observed values have shape {jnp.shape(value)}, but this family needs a row "
                 f"of {self.event_shape[0]} numbers for each observation."
             )
-        return super().log_prob(value)
+        cov, (d,) = self.covariance_matrix, self.event_shape
+        if cov.size > d * d or d > SMALL_MATRIX:
+            return super().log_prob(value)
+        axes, pivots = eliminate(cov.reshape(d, d), 0.0, jnp.zeros(d))
+        loc = jnp.broadcast_to(self.loc, jnp.broadcast_shapes(self.loc.shape, jnp.shape(value)))
+        squares = ((value - loc) @ axes) ** 2 @ (1 / pivots)
+        return -(squares + jnp.sum(jnp.log(2 * math.pi * pivots))) / 2
 
 
 class Beta(dist.Beta):

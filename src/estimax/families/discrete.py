@@ -35,14 +35,14 @@ def log_chances(p: Namespace, name: str) -> tuple[Array, Array]:
     if logit is None:
         return jnp.log(p[name]), jnp.log1p(-p[name])
     log_yes = jax.nn.log_sigmoid(logit)
-    return log_yes, jax.nn.log_sigmoid(-logit)
+    return log_yes, log_yes - logit
 
 
 @remembered
 def bernoulli(*, observed: Observed = True) -> Model:
     """Outcomes of 0 or 1: `scipy.stats.bernoulli(probability)`."""
     return family(
-        lambda p, _: densities.Bernoulli(1, *log_chances(p, "probability")),
+        lambda p, _: densities.Bernoulli(*log_chances(p, "probability")),
         {"probability": Interval(0, 1)},
         lambda y: (jnp.mean(y),),
         observed,

@@ -14,8 +14,9 @@ from estimax.errors import DataError, ModelError, check_count, warn
 from estimax.estimate.engine import Settings, maximise, raise_for_data
 from estimax.execute.devices import is_traced
 from estimax.execute.workers import progress_bar
+from estimax.families import gaussians
 from estimax.families.mixtures import Mixture
-from estimax.families.steps import log_parts, stepper
+from estimax.families.steps import Numerical, log_parts
 from estimax.information.design import check_values
 from estimax.model import diagnose
 from estimax.model.batches import make_task
@@ -25,10 +26,12 @@ from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
 from estimax.model.seeds import Seed, as_generator
 from estimax.model.simulation import observed_column
 from estimax.model.task import Request, Task, alone
+from estimax.results.context import Outline, Source
 from estimax.results.fit import Fit
-from estimax.solve.status import is_valid
+from estimax.solve.status import Reason, is_valid
 
 _MOST_FOR_RESTARTS = 10_000  # rows; larger data are sampled until the best start is known
+_MOST_FOR_SUMS = 1000  # parameters; beyond this the Hessian waits until it is asked for
 _MOST_FINISHED = 3  # runs that may be finished, if the best ones prove to be no maxima
 
 
@@ -76,7 +79,6 @@ def em(
     fixed: Mapping[str, Any] | None = None,
     missing: str = "raise",
     frequency_weights: Any = None,
-    method: str | None = None,
 ) -> MixtureFit:
     """The maximum likelihood estimate of a mixture, by EM from several starts.
 
@@ -95,7 +97,6 @@ def em(
         fixed: Values to hold.
         missing: `"drop"` omits rows with missing values.
         frequency_weights: How often each row occurred.
-        method: For the finish. `"lbfgs"` leaves the covariance until it is asked for.
 
     Example:
         >>> model = ex.families.mixture(ex.families.normal(), 2)
@@ -112,8 +113,6 @@ def em(
     check_count("starts", starts)
     check_count("steps", steps)
     task = make_task(model, data, Request("likelihood", init, fixed, missing, frequency_weights))
-    settings = Settings(method=method)
-    settings.check(task)
     check_values(task)
     if WEIGHTS in task.arrays and not np.all(task.inputs()[WEIGHTS] >= 0):
         raise diagnose.bad_values(task.objective, task.arrays, task.kept)
@@ -126,19 +125,16 @@ def em(
 
     rng = as_generator(seed)
     sample = _sampled(task, rng)
-    method_of_steps = stepper(sample)
+    method = stepper(sample)
     least = tolerance * _size(sample)
-    runs = [
-        climb(method_of_steps, start, steps, least)
-        for start in _starts(sample, method_of_steps, starts, rng)
-    ]
+    runs = [climb(method, start, steps, least) for start in _starts(sample, method, starts, rng)]
     sound = sorted((run for run in runs if not run.collapsed), key=lambda run: -run.history[-1])
 
     best = None
     for run in sound[:_MOST_FINISHED] or runs[:1]:
         if sample is not task and not run.collapsed:
             run = climb(stepper(task), run.estimate, steps, tolerance * _size(task))
-        fit = _finished(task, run.estimate, settings)
+        fit = _finished(task, run.estimate)
         if best is None or is_valid(fit.report.reason):
             best = fit, run
         if is_valid(fit.report.reason):
@@ -157,6 +153,10 @@ def em(
     if not found.ok:
         warn(found.message)
     return found
+
+
+def stepper(task: Task) -> gaussians.Gaussian | Numerical:
+    return gaussians.Gaussian(task) if gaussians.suits(task) else Numerical(task)
 
 
 def climb(method: Any, estimate: np.ndarray, steps: int, least_gain: float) -> Run:
@@ -227,12 +227,21 @@ def _partition(table: np.ndarray, k: int, rng: np.random.Generator, rounds: int)
     return distances(centres).argmin(axis=0)
 
 
-def _finished(task: Task, estimate: np.ndarray, settings: Settings) -> Fit:
-    fit = maximise(task.changed(_in_order(task, estimate)), settings)
+def _finished(task: Task, estimate: np.ndarray) -> Fit:
+    fit = _maximised(task, _in_order(task, estimate))
     ordered = _in_order(task, fit.report.estimate)
     if fit.ok and not np.array_equal(ordered, fit.report.estimate):
-        return maximise(task.changed(ordered), settings)
+        return _maximised(task, ordered)
     return fit
+
+
+def _maximised(task: Task, estimate: np.ndarray) -> Fit:
+    task = task.changed(estimate)
+    if gaussians.suits(task) and task.objective.space.size <= _MOST_FOR_SUMS:
+        report = gaussians.Gaussian(task).finish(estimate)
+        if report.reason == Reason.SOUND:
+            return Fit(report, Outline.of(task), "observed", Source.of(task))
+    return maximise(task, Settings())
 
 
 def _in_order(task: Task, estimate: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from estimax.families.base import (
 )
 from estimax.families.tails import Tailed, Tails, guarded_log_prob, log_between, log_tails
 from estimax.model.model import Model
+from estimax.model.quadrature import Panels, far, integrate
 
 Limit = float | str
 
@@ -30,6 +31,23 @@ class _Limited(Tailed):
         low, high = tails.ends(self.base)
         low, high = tails.either("maximum", low, self.low), tails.either("minimum", high, self.high)
         return tails.span(low, high, self.base.support.is_discrete)
+
+    def _atoms(self) -> list[tuple[Any, Array]]:
+        return []
+
+    @property
+    def mean(self) -> Array:
+        """By quadrature; NaN if that misses some of the mass, or the tails are too heavy."""
+        if self.base.support.is_discrete:
+            raise NotImplementedError  # a plain sum over the support serves
+        rule = Panels(self.log_prob, *tails.ends(self), self.batch_shape).rule()
+        mass, first, size, tail = integrate(
+            rule, self.log_prob, lambda y, m: (m, m * y, m * abs(y), far(m) * abs(y))
+        )
+        for place, log_chance in self._atoms():
+            mass += jnp.exp(log_chance)
+            first += jnp.exp(log_chance) * jnp.where(jnp.isinf(place), 0, place)
+        return jnp.where((jnp.abs(mass - 1) > 1e-6) | (tail > 1e-3 * size), np.nan, first)
 
 
 class Truncated(_Limited):
@@ -55,9 +73,12 @@ class Censored(_Limited):
 
     pytree_data_fields = _Limited.pytree_data_fields
 
-    def log_prob(self, value: Any) -> Array:
-        left = log_tails(self.base, self.low)[0]
+    def _atoms(self) -> list[tuple[Any, Array]]:
         right = log_tails(self.base, tails.just_below(self.base, self.high))[1]
+        return [(self.low, log_tails(self.base, self.low)[0]), (self.high, right)]
+
+    def log_prob(self, value: Any) -> Array:
+        (_, left), (_, right) = self._atoms()
         found = jnp.where(value == self.high, right, guarded_log_prob(self.base, value))
         return jnp.where(self.support(value), jnp.where(value == self.low, left, found), -np.inf)
 

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from estimax.families.densities import SMALL_MATRIX
 from estimax.solve.newton import choose
 from estimax.solve.whiten import eliminate
 
 LogJoint = Callable[[Array], Array]
 
 _STEPS = 200
-_SMALL = 16  # blocks up to this size are factored by plain loops, as in `eliminate`
 
 
 class Peak(NamedTuple):
@@ -65,7 +65,7 @@ def _factored(blocks: Array) -> tuple[Array, Array]:
 
     if blocks.shape[1] == 1:
         return jnp.ones_like(blocks), blocks[:, 0]
-    return jax.vmap(one)(blocks) if blocks.shape[1] <= _SMALL else lax.map(one, blocks)
+    return jax.vmap(one)(blocks) if blocks.shape[1] <= SMALL_MATRIX else lax.map(one, blocks)
 
 
 def _solved(axes: Array, pivots: Array, slope: Array) -> Array:
@@ -109,7 +109,7 @@ def log_integral(function: LogJoint, frozen: LogJoint, start: Array) -> Array:
     for _ in range(3):
         u = u + _solved(peak.axes, peak.pivots, jax.grad(function)(u))
     value, _, blocks = curvature(function, u)
-    if u.shape[1] <= _SMALL:
+    if u.shape[1] <= SMALL_MATRIX:
         log_det = jnp.sum(jnp.log(_factored(blocks)[1]))
     else:
         log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(jnp.linalg.cholesky(blocks), 0, 1, 2)))

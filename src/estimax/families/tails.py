@@ -202,6 +202,7 @@ _CLOSED_FORMS: dict[type, Callable[[Any, Array], Any]] = {
     densities.ExtremeValue: lambda d, x: _from_hazard(jnp.exp(-d.gumbel(x)))[::-1],
     dist.Gamma: lambda d, x: _incomplete_gamma(d.concentration, d.rate * x),
     dist.Beta: lambda d, x: _incomplete_beta(d.concentration1, d.concentration0, x, 1 - x),
+    densities.Bernoulli: lambda d, x: (d.log_no, d.log_yes),
     dist.Poisson: lambda d, x: _incomplete_gamma(x + 1, d.rate)[::-1],
     densities.Binomial: lambda d, x: _incomplete_beta(
         d.total_count - x, x + 1, jnp.exp(d.log_no), jnp.exp(d.log_yes)
