@@ -16,6 +16,7 @@ from jax import Array, lax
 from estimax.estimate import kernels
 from estimax.execute.chunks import floats, padded
 from estimax.execute.compile import compiled
+from estimax.execute.devices import on_cpu
 from estimax.execute.workers import in_parallel
 from estimax.families.continuous import is_gaussian
 from estimax.families.steps import THINNEST, Step
@@ -31,6 +32,7 @@ from estimax.solve import newton
 from estimax.solve.whiten import eliminate
 
 _BLOCK, _BLOCKS_A_CALL = 256, 256
+_MOST_FUSED = 12  # for matrices up to this size, a fused loop beats the library's product
 
 
 def suits(task: Task) -> bool:
@@ -63,7 +65,7 @@ class Gaussian:
         y = np.asarray(inputs[task.objective.form.layout[0][0]])
         self.y = y.reshape(len(y), -1)
         self.counts = np.asarray(inputs.get(WEIGHTS, np.ones(len(y), y.dtype)))
-        size = _BLOCK * min(_BLOCKS_A_CALL, 2 ** math.ceil(math.log2(math.ceil(len(y) / _BLOCK))))
+        size = _BLOCK * min(_BLOCKS_A_CALL, math.ceil(len(y) / _BLOCK))
         self.chunks = [self._chunk(start, size) for start in range(0, len(y), size)]
 
     def begin(self, shares: np.ndarray) -> np.ndarray:
@@ -160,18 +162,23 @@ def _total(statistic: Any, heights: Array, means: Array, whiten: Array, chunk: A
     return lax.scan(add, zeros, chunk)[0]
 
 
+def _sums_of_products(a: Array, b: Array) -> Array:
+    if on_cpu() and a.shape[1] <= _MOST_FUSED:
+        return jnp.sum(a[:, :, None] * b[:, None], axis=-1)
+    return jnp.einsum("kin,kjn->kij", a, b)
+
+
 def _moments(u: Array, shares: Array, counts: Array) -> tuple[Array]:
-    return (jnp.einsum("kin,kjn->kij", u * shares * counts, u),)
+    return (_sums_of_products(u * shares * counts, u),)
 
 
 def _expansion(u: Array, shares: Array, counts: Array) -> tuple[Array, Array, Array]:
     """The gradient in the coefficients of the products of u, and the two parts of the Hessian."""
-    i, j = np.triu_indices(u.shape[1])
-    products = u[:, i] * u[:, j]
+    products = jnp.concatenate([u[:, i, None] * u[:, i:] for i in range(u.shape[1])], axis=1)
     scores = products * shares
     counted = scores * counts
     between = counted.reshape(-1, _BLOCK) @ scores.reshape(-1, _BLOCK).T
-    return jnp.sum(counted, axis=-1), jnp.einsum("kin,kjn->kij", counted, products), between
+    return jnp.sum(counted, axis=-1), _sums_of_products(counted, products), between
 
 
 def _coefficients(p: Namespace, centres: Array, whiten: Array) -> Array:
