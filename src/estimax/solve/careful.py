@@ -54,16 +54,12 @@ def _round(terrain: Terrain, origin: Array, last: _Round) -> _Round:
     asymptote &= stationary
     doubtful = free & ~(sound & stationary)
 
-    # Newton's method gets another turn if it now has better axes, or fewer, to climb along.
+    # Newton's method gets another turn while it gains, or has fewer axes to climb along.
     rough = frame.decrement > 1e-13 + jnp.minimum(4 * jnp.sum(frame.rounding), 1e-2)
     changed = (last.number == 0) | jnp.any(side != last.solution.side)
-    gained = frame.value > last.solution.value + 1e-9 + frame.noise
-    retry = (
-        rough
-        & ~asymptote
-        & (budget > 0)
-        & (changed | ((frame.skewed | (state.steps > limit)) & gained))
-    )
+    gain = frame.value - last.solution.value - frame.noise
+    gained = gain > jnp.where(frame.skewed, 1e-9, 1e-4)
+    retry = rough & ~asymptote & (budget > 0) & (changed | gained)
 
     look = jnp.any(doubtful) & ~collapsed & ~retry
     seen = when(look, lambda: survey.survey(terrain, x, frame, doubtful), survey.blank(x, frame))

@@ -42,6 +42,7 @@ class State(NamedTuple):
     damping: Array
     least_pivot: Array  # relative to the scale: damping far below it has no effect
     overshoots: Array  # long trials rejected so far
+    stumbles: Array  # tiny trials rejected so far, which only rounding or a kink explains
     failures: Array  # trials rejected in a row
     idle: Array  # negligible steps in a row
     steps: Array
@@ -61,7 +62,7 @@ def start(x: Array, cautious: bool = False) -> State:
     zero, zeros, count = jnp.zeros((), x.dtype), jnp.zeros_like(x), jnp.zeros((), np.int32)
     nowhere = Quadratic(zero - np.inf, zeros, jnp.zeros(2 * x.shape, x.dtype))
     damping = zero + (_CAUTIOUS_DAMPING if cautious else _BOLD_DAMPING)
-    counts = (count + _ROUGH * cautious, *[count] * 4)
+    counts = (count + _ROUGH * cautious, *[count] * 5)
     return State(x, x, nowhere, trial, zeros, zero + np.inf, zeros, zeros, damping, zero, *counts)
 
 
@@ -111,9 +112,11 @@ def step(
     negligible = (decrement < max(1e-10, 4 * eps) + floor) & (predicted < 1.01 * state.predicted)
     extreme = (damping < 1e-9) | (damping > 1e6)
     idle = jnp.where(negligible & extreme, state.idle + 1, state.idle * ~accepted)
+    stumbles = state.stumbles + (~accepted & (state.predicted < 1e-6))
     stopped = (
         (idle > 2)
         | (failures > 14)
+        | (stumbles > 24)
         | (state.steps >= limit)
         | ~jnp.isfinite(here.value)
         | (decrement == 0)
@@ -121,7 +124,7 @@ def step(
     )
     outcome = jnp.where(converged, CONVERGED, jnp.where(stopped, STOPPED, CLIMBING))
     overshoots = state.overshoots + (~accepted & (state.predicted > _SMALL_GAIN))
-    counts = (overshoots, failures, idle, state.steps + 1, outcome.astype(np.int32))
+    counts = (overshoots, stumbles, failures, idle, state.steps + 1, outcome.astype(np.int32))
     after = State(
         state.origin, x, here, trial, move, predicted, pivots, scale, damping, least_pivot, *counts
     )
