@@ -98,8 +98,7 @@ def binned(model: Model, edges: Sequence[float]) -> Model:
             )
         if distribution.support.is_discrete:
             raise ModelError("To fit counts of discrete values, pass them as frequency_weights=.")
-        lower, upper = tails.log_tails(distribution, ends)
-        return tails.log_between((lower[:-1], upper[:-1]), (lower[1:], upper[1:]))
+        return tails.log_bins(distribution, ends)
 
     def stand_ins(data: Any) -> Any:
         finite = ends[np.isfinite(ends)]

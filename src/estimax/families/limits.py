@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -61,6 +62,12 @@ class Truncated(_Limited):
         mass = log_between(*self._ends())
         found = guarded_log_prob(self.base, value) - jnp.where(mass == -np.inf, np.nan, mass)
         return jnp.where(self.support(value), found, -np.inf)
+
+    def log_bins(self, edges: Array) -> Array:
+        """From one look at the base's tails, which is far quicker to compile than three."""
+        inside = jnp.clip(edges, self.low, self.high)
+        logs = tails.log_bins(self.base, jnp.hstack([self.low, inside, self.high]))
+        return logs[1:-1] - jax.nn.logsumexp(logs)
 
     def log_tails(self, x: Array) -> Tails:
         (start, stop), here = self._ends(), log_tails(self.base, x)

@@ -79,6 +79,9 @@ def log_tails(distribution: Any, x: Any) -> Tails:
     """log P(X <= x) and log P(X > x), for any x."""
     if distribution.event_dim:
         raise ModelError("Limits and bins need a distribution of single numbers, not of vectors.")
+    if isinstance(x, float) and math.isinf(x):  # an absent limit costs nothing
+        nothing, everything = jnp.asarray(-np.inf), jnp.zeros(())
+        return (nothing, everything) if x < 0 else (everything, nothing)
     distribution = unwrapped(distribution)
     low, high = ends(distribution)
     x = jnp.asarray(x, float)
@@ -101,6 +104,14 @@ def log_between(start: Tails, stop: Tails) -> Array:
     large, small = jnp.where(right, start[1], stop[0]), jnp.where(right, stop[1], start[0])
     empty = large == -np.inf
     return large + safe_log(-jnp.expm1(small - jnp.where(empty, 0, large)))
+
+
+def log_bins(distribution: Any, edges: Any) -> Array:
+    """The log probability between each edge and the next, for a continuous distribution."""
+    if hasattr(distribution, "log_bins"):
+        return distribution.log_bins(edges)
+    lower, upper = log_tails(distribution, edges)
+    return log_between((lower[:-1], upper[:-1]), (lower[1:], upper[1:]))
 
 
 def just_below(distribution: Any, x: Any) -> Any:
@@ -148,8 +159,25 @@ def _from_hazard(cumulative: Array) -> Tails:
     return safe_log(-jnp.expm1(-cumulative)), -cumulative
 
 
+@jax.custom_jvp
+def _log_normal_tail(z: Array) -> Array:
+    """log P(Z > z) for z >= 0. JAX's `log_ndtr` takes several times longer to compile."""
+    near = z < (30 if z.dtype == np.float64 else 10)  # beyond this, erfc underflows
+    r = 1 / (z * z)
+    series = (1 - r * (1 - 3 * r * (1 - 5 * r * (1 - 7 * r * (1 - 9 * r))))) / z
+    size = jnp.where(near, special.erfc(z / math.sqrt(2)) / 2, series / math.sqrt(2 * math.pi))
+    return jnp.log(size) - jnp.where(near, 0, z * z / 2)
+
+
+@_log_normal_tail.defjvp
+def _log_normal_tail_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (z,), (change,) = primals, tangents
+    value = _log_normal_tail(z)
+    return value, -change * jnp.exp(-z * z / 2 - value) / math.sqrt(2 * math.pi)
+
+
 def _gaussian(z: Array) -> Tails:
-    return special.log_ndtr(z), special.log_ndtr(-z)
+    return _symmetric(z, _log_normal_tail(jnp.where(z < 0, -z, z)))
 
 
 def _incomplete_gamma(a: Array, x: Array) -> Tails:
