@@ -49,8 +49,33 @@ def test_quadrature_holds_in_any_units_and_at_a_pole():
 
 
 def test_a_kink_has_an_expected_information():
-    laplace = family(lambda p: dist.Laplace(p.m, p.b), m=ex.Real(), b=ex.Positive())
+    kinds = {"m": ex.Real(), "b": ex.Positive()}
+    laplace = ex.Model(
+        lambda p, y: stats.laplace.logpdf(y, p.m, p.b), kinds, support=CAUCHY.support
+    )
     close(ex.fisher_information(laplace, {"m": 3.0, "b": 2.0}).matrix, np.eye(2) / 4, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda v: dist.Gamma(v[0], v[1]), lambda v: scipy.stats.gamma(v[0], scale=1 / v[1])),
+        (lambda v: dist.Weibull(v[1], v[0]), lambda v: scipy.stats.weibull_min(v[0], 0, v[1])),
+        (lambda v: dist.StudentT(*v), lambda v: scipy.stats.t(*v)),
+        (lambda v: dist.Logistic(v[0], v[1]), lambda v: scipy.stats.logistic(v[0], v[1])),
+        (lambda v: dist.Cauchy(v[0], v[1]), lambda v: scipy.stats.cauchy(v[0], v[1])),
+    ],
+)
+def test_closed_forms_match_integrals_of_scipy_densities(ours, theirs):
+    v = np.array([3.0, 0.7, 1.6])
+    y, weights = scipy.special.roots_legendre(200)
+    # Bunching the quantiles towards the ends tames the scores there.
+    bunched = scipy.stats.beta(3, 3)
+    weights, y = weights / 2 * bunched.pdf((y + 1) / 2), theirs(v).ppf(bunched.cdf((y + 1) / 2))
+    scores = np.array([theirs(v + h).logpdf(y) - theirs(v - h).logpdf(y) for h in 1e-5 * np.eye(3)])
+    found = ex.fisher_information(family(lambda p: ours(p.v), v=ex.Positive(shape=3)), {"v": v})
+    close(found.matrix, scores * weights @ scores.T / 4e-10, 1e-6, 1e-8)
+    assert found.method == "closed form"
 
 
 def test_counts_are_summed():

@@ -19,7 +19,7 @@ from estimax.model.columns import ARRAY, rows_named
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, Inputs, Objective
-from estimax.model.quadrature import far, integrate
+from estimax.model.quadrature import LEAK, far, integrate
 from estimax.model.task import Request, Task
 from estimax.report.table import Table, Tabular
 
@@ -169,7 +169,8 @@ def _model_moments(
         return mass[..., None], mass[..., None] * z, far(mass)[..., None] * jnp.abs(z)
 
     mass, total, tail = integrate(rule, simulation.elementwise(objective, p, inputs), powers)
-    found = jnp.where(tail > 1e-3 * (mass + jnp.abs(total)), np.nan, total / mass)
+    missed = (jnp.abs(mass - 1) > LEAK) & (objective.model.observed is not None)
+    found = jnp.where(missed | (tail > 1e-3 * (mass + jnp.abs(total))), np.nan, total / mass)
     return jnp.mean(found.reshape(-1, len(orders)), axis=0), objective.space.declared(
         x, inputs[GIVEN]
     )

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 
 from estimax.errors import DataError, ModelError, check_count, listed
 from estimax.execute.devices import is_traced
@@ -56,7 +57,8 @@ def design(
             "This model does not read one plain column, so n= cannot describe its data. Pass "
             "data= of the right shape; the values that are simulated do not matter."
         ) from error
-    found = read_arrays(raws, layout, None, labels)
+    coded = {column: own for column, own in (labels or {}).items() if seen or column != name}
+    found = read_arrays(raws, layout, None, coded)
     request = _request(model, params, fixed)
     form, given = outline(model, layout, request, None)
     if params is not None and isinstance(given, np.ndarray) and np.isnan(given).any():
@@ -126,34 +128,30 @@ def _shape(model: Model, raws: Mapping[str, Any], n: int | None) -> tuple[int, .
     """That of the observed values: the distribution's own, with rows added if it has none."""
     if model.observed is None:
         return (n or 1,)
-    name, shapes = observed_column(model), []
-    p = {name: jax.ShapeDtypeStruct(shape, float) for name, shape in model.entries.shapes}
+    name = observed_column(model)
 
-    def trace(view: Any) -> None:
-        view if name == ARRAY else view[name]
-        values = Namespace({name: jnp.ones(p[name].shape) for name in p})
-        found = model.log_density(values, view)
-        if not hasattr(found, "batch_shape"):
-            model.terms(values, view)  # which says what is wrong
-        shapes.append((found.batch_shape, found.event_shape))
+    def shapes_for(rows: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        seen = []
+
+        def trace(view: Any) -> None:
+            p = Namespace({name: jnp.ones(shape) for name, shape in model.entries.shapes})
+            if name != ARRAY:
+                view[name]  # a layout needs at least one column that is read
+            if not isinstance(found := model.log_density(p, view), dist.Distribution):
+                model.terms(p, view)  # which says what is wrong
+            seen.append((found.batch_shape, found.event_shape))
+
+        discover(trace, {**raws, name: np.full(rows, _STAND_IN)}, lambda _: False)
+        return seen[-1]
 
     lengths = [shape[0] for name in raws if name != ARRAY and (shape := _known(name, raws[name]))]
     rows = max(lengths, key=lengths.count) if lengths else n or 1
-    layout = discover(trace, {**raws, name: np.full(rows, _STAND_IN)}, lambda _: False)
-    batch, event = shapes[-1]
-    if batch and len(layout) > 1 and batch[0] in lengths:
-        return batch + event
-    if batch and not lengths and n is None:
-        return batch + event
-    return (
-        *(batch if batch[:1] == (rows,) and _has_rows(model, batch) else (rows, *batch)),
-        *event,
-    )
-
-
-def _has_rows(model: Model, batch: tuple[int, ...]) -> bool:
-    """Whether a first axis as long as the data is theirs, rather than a parameter's."""
-    return all(shape != batch for _, shape in model.entries.shapes)
+    batch, event = shapes_for(rows)
+    if lengths:
+        has_rows = bool(batch) and batch[0] in lengths
+    else:
+        has_rows = bool(batch) and (n is None or shapes_for(rows + 1)[0] != batch)
+    return batch + event if has_rows else (rows, *batch, *event)
 
 
 def _known(name: str, raw: Any) -> tuple[int, ...]:

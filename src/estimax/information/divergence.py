@@ -18,7 +18,7 @@ from estimax.information.synthetic import nested, one_fit
 from estimax.model import simulation
 from estimax.model.distributions import log_prob, unwrapped
 from estimax.model.objective import GIVEN, Objective
-from estimax.model.quadrature import Rule, far, integrate
+from estimax.model.quadrature import LEAK, Rule, far, integrate
 from estimax.model.seeds import Seed, as_key
 from estimax.report.table import Table, Tabular
 from estimax.results.fit import Fit
@@ -173,7 +173,7 @@ def _exact(a: _Side, b: _Side, truth: Any, other: Any) -> tuple[Any, Any, str] |
     if found is None:
         return None
     mass, value, size, tail = map(np.asarray, found)
-    if np.any(np.abs(mass - 1) > 1e-5):
+    if np.any(np.abs(mass - 1) > LEAK):
         if a.objective is None:
             return None
         raise ModelError(f"The first density integrates to {mass:.6g}, not to one.")

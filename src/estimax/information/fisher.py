@@ -18,6 +18,7 @@ from estimax.model.independence import is_independent, require_terms
 from estimax.model.members import map_members
 from estimax.model.model import Model
 from estimax.model.objective import Objective
+from estimax.model.quadrature import LEAK
 from estimax.model.seeds import Seed, as_key
 from estimax.model.space import assign
 from estimax.model.task import Task
@@ -26,7 +27,6 @@ from estimax.results.fit import Fit, array_module
 from estimax.solve.status import Reason, Status, status_of
 
 _MOST_FOR_MATRIX = 15_000  # a few copies of this matrix fill 8 GB
-_LEAK = 1e-5  # how far from one a density may integrate: some special functions err by 1e-6
 _INSTEAD = 'Or use kind="observed" with data.'
 _EXACT = {"observed": kernels.observed, "score": kernels.outer_product}
 _EXACT |= {"closed form": kernels.closed_form, "sum": kernels.quadrature}
@@ -185,7 +185,7 @@ def measure(
         found = Measured(*map_members(task, _EXACT[method]))
         if kind == "expected" and route == "distribution" and not is_traced():
             # A NumPyro distribution is normalised, so it is the nodes that missed some of it.
-            method = "Monte Carlo" if np.any(np.abs(found.mass - 1) > _LEAK) else method
+            method = "Monte Carlo" if np.any(np.abs(found.mass - 1) > LEAK) else method
     if method == "Monte Carlo":
         found = _monte_carlo(task, as_key(seed), draws)
 
@@ -194,7 +194,7 @@ def measure(
     unfit = False if reason is None else _has_no_information(reason, kind)
     void = xp.any(found.irregular, axis=-1) | unfit
     matrix = xp.where(void[..., None, None], np.nan, found.matrix * scale)
-    ok = xp.all(xp.isfinite(matrix), axis=(-1, -2)) & (xp.abs(found.mass - 1) <= _LEAK)
+    ok = xp.all(xp.isfinite(matrix), axis=(-1, -2)) & (xp.abs(found.mass - 1) <= LEAK)
     message = "" if is_traced() else _explain(found, ok, unfit, labels)
     method = method if kind == "expected" else "derivatives"
     return Information(matrix, found.error * scale, ok[()], labels, kind, method, message)
@@ -234,7 +234,7 @@ def _explain(found: Measured, ok: Any, unfit: Any, labels: tuple[str, ...]) -> s
     first = np.flatnonzero(~np.atleast_1d(ok))[0]
     mass = np.atleast_1d(found.mass)[first]
     irregular = listed(np.array(labels)[np.atleast_2d(found.irregular)[first]])
-    if abs(mass - 1) > _LEAK:
+    if abs(mass - 1) > LEAK:
         effect = f"That changes with {irregular}" if irregular else "It was rescaled"
         cause = f"The density integrates to {mass:.6g}, not to one. {effect}. Check its "
         cause += "normalising constant and its support."

@@ -1,31 +1,23 @@
 """The Fisher information as pure functions, over the independent entries on the declared scale."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array, lax
 
+from estimax.information.closed_forms import features_of
 from estimax.model import simulation
-from estimax.model.distributions import bounds, unwrapped
+from estimax.model.distributions import bounds, log_prob, unwrapped
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
 from estimax.model.quadrature import integrate
 from estimax.program.flat import rewrite
 from estimax.program.rules import QUICK_TO_COMPILE
 from estimax.solve.newton import off_round_numbers
-
-# One-parameter exponential families in y itself: the information about the mean is 1 / variance.
-_LINEAR = (
-    *(dist.Poisson, dist.Exponential, dist.BernoulliProbs, dist.BernoulliLogits),
-    *(dist.BinomialProbs, dist.BinomialLogits, dist.GeometricProbs, dist.GeometricLogits),
-)
-_CELLS = (dist.CategoricalProbs, dist.CategoricalLogits)
-_CELLS += (dist.MultinomialProbs, dist.MultinomialLogits)  # type: ignore[assignment]
-_KNOWN = (*_LINEAR, *_CELLS, dist.Normal, dist.LogNormal, dist.MultivariateNormal)
 
 
 class Measured(NamedTuple):
@@ -105,41 +97,16 @@ def outer_product(objective: Objective, inputs: Inputs) -> Measured:
 
 def closed_form(objective: Objective, inputs: Inputs) -> Measured:
     point = _Point(objective, inputs)
-    here = point.distribution(point.p)
-    slopes = point.slopes(lambda p: _whitened(unwrapped(point.distribution(p)), unwrapped(here)))
-    shape = (*here.shape()[: len(here.shape()) - unwrapped(here).event_dim], slopes.shape[-2])
-    slopes = jnp.broadcast_to(slopes, (*shape, len(point.values)))
-    allowed = ~jnp.any(jnp.isnan(simulation.elementwise(objective, point.p, inputs)(_some(here))))
-    return point.exact(jnp.where(allowed, _outer(slopes, point.weights(shape)), np.nan))
-
-
-def _some(distribution: Any) -> Array:
-    return distribution.support.feasible_like(jnp.zeros(distribution.shape())).astype(
-        int if isinstance(unwrapped(distribution), _CELLS) else float
-    )
-
-
-def _whitened(q: Any, here: Any) -> Array:
-    """Features of `q`, along a last axis, whose Jacobian at `here` is a root of the information."""
-
-    def per_root(values: Any, variance: Any) -> Array:
-        # No variance and no slope is no information; with a slope it is as good as infinite.
-        return values * lax.rsqrt(jnp.where(variance == 0, 1e-300, variance))
-
-    if isinstance(q, _LINEAR):
-        return per_root(q.mean, here.variance)[..., None]
-    if isinstance(q, _CELLS):
-        count = jnp.asarray(getattr(here, "total_count", 1), float)[..., None]
-        return jnp.sqrt(count) * per_root(q.probs, here.probs)
-    if isinstance(q, dist.MultivariateNormal):
-        root = jnp.linalg.inv(here.scale_tril)
-        location = jnp.einsum("...ij,...j->...i", root, q.loc)
-        spread = root @ q.covariance_matrix @ root.mT / np.sqrt(2)
-        spread = spread.reshape(*spread.shape[:-2], -1)
-        spread = jnp.broadcast_to(spread, (*location.shape[:-1], spread.shape[-1]))
-        return jnp.concatenate([location, spread], axis=-1)
-    features = q.loc / here.scale, np.sqrt(2) * q.scale / here.scale
-    return jnp.stack(jnp.broadcast_arrays(*features), axis=-1)
+    whole = point.distribution(point.p)
+    here = unwrapped(whole)
+    features = features_of(here)
+    assert features is not None
+    slopes = point.slopes(lambda p: features(unwrapped(point.distribution(p)), here))
+    shape = (*whole.shape()[: len(whole.shape()) - here.event_dim], slopes.shape[-2])
+    matrix = _outer(jnp.broadcast_to(slopes, (*shape, len(point.values))), point.weights(shape))
+    some = whole.support.feasible_like(jnp.zeros(whole.shape()))
+    allowed = ~jnp.any(jnp.isnan(log_prob(whole, some.astype(int) if whole.is_discrete else some)))
+    return point.exact(jnp.where(allowed, matrix, np.nan))
 
 
 def quadrature(objective: Objective, inputs: Inputs) -> Measured:
@@ -172,7 +139,8 @@ def _finite(log_f: Any, rule: Any) -> Array:
     return jnp.where(jnp.isfinite(heights), heights, np.nan)
 
 
-class MonteCarlo(NamedTuple):
+@dataclass(frozen=True)
+class MonteCarlo:
     """The variance of the score over simulated data; row by row, if those are `independent`."""
 
     draws: int
@@ -214,7 +182,7 @@ def best_method(objective: Objective) -> str:
     def look(inputs: Inputs) -> None:
         found = simulation.distribution(objective, _Point(objective, inputs).p, inputs)
         scalar = "sum" if found.is_discrete else "quadrature"
-        known = type(unwrapped(found)) in _KNOWN
+        known = features_of(unwrapped(found))
         methods.append("closed form" if known else "Monte Carlo" if found.event_dim else scalar)
 
     jax.eval_shape(look, dict(objective.example()))

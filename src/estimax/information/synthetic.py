@@ -1,7 +1,8 @@
 """Synthetic data from a model or a fit."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -99,7 +100,8 @@ def nested(flat: Mapping[str, Any]) -> Any:
     return found
 
 
-class _Draws(NamedTuple):
+@dataclass(frozen=True)
+class _Draws:
     """Each data set has a key of its own, so it does not depend on how many are drawn."""
 
     count: int

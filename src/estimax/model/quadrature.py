@@ -21,6 +21,7 @@ _INNER = np.r_[-1, _LEGENDRE.deriv().roots(), 1]
 _LOBATTO = _INNER, 2 / (42 * _LEGENDRE(_INNER) ** 2)
 _EDGES = np.sinh(np.linspace(-4.1, 4.1, 129))  # a second sinh takes them to 1e13 widths
 _SPLITS = 96
+LEAK = 1e-5  # how far from one a density may integrate: some special functions err by 1e-6
 _EVERY, _SPACED = 2048, 1024  # integers that are summed one by one, and then by strides
 
 
@@ -33,6 +34,10 @@ class Rule(NamedTuple):
 
 def over_integers(low: Any, high: Any, mean: Any, spread: Any, shape: tuple[int, ...]) -> Rule:
     """Every integer that matters, or for a very wide distribution evenly spaced ones."""
+    count = _EVERY + _SPACED
+    if not any(isinstance(end, jax.core.Tracer) for end in (low, high)):
+        count = int(min(16 * np.ceil((np.max(high) - np.min(low) + 1) / 16), count))
+        count = count if count <= _EVERY else _EVERY + _SPACED
     low, high, mean, spread = (
         jnp.broadcast_to(lax.stop_gradient(jnp.asarray(each, float)), shape)
         for each in (low, high, mean, spread)
@@ -40,7 +45,7 @@ def over_integers(low: Any, high: Any, mean: Any, spread: Any, shape: tuple[int,
     first = jnp.maximum(low, jnp.floor(mean - 40 * spread))
     left = jnp.minimum(high, mean + 40 * spread) - first - _EVERY
     stride = 2 * jnp.floor(jnp.maximum(left, 0) / (2 * _SPACED) + 0.5) + 1
-    k = _leading(np.arange(_EVERY + _SPACED), shape)
+    k = _leading(np.arange(count), shape)
     nodes = first + jnp.where(k < _EVERY, k, _EVERY + (k - _EVERY + 0.5) * stride - 0.5)
     weights = jnp.where(nodes <= high, jnp.where(k < _EVERY, 0, jnp.log(stride)), -np.inf)
     return Rule(*(a.reshape(-1, 16, *shape) for a in (jnp.minimum(nodes, high), weights)))

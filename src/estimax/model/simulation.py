@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro.distributions import constraints
 
 from estimax.errors import ModelError
 from estimax.model import columns
 from estimax.model.columns import ARRAY, describe
-from estimax.model.distributions import bounds, log_prob
+from estimax.model.distributions import bounds, log_prob, unwrapped
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import Inputs, Objective
@@ -98,17 +99,26 @@ def rule_for(found: Any) -> Rule | None:
         return None
     if not found.is_discrete:
         return Panels(partial(log_prob, found), *bounds(found), found.batch_shape).rule()
-    low, high = bounds(found)
-    if found.has_enumerate_support:
-        low = jnp.maximum(low, 0)
-        high = jnp.minimum(high, 1) if not hasattr(found.support, "upper_bound") else high
     try:
-        mean, spread = found.mean, jnp.sqrt(found.variance)
+        mean = found.mean
     except NotImplementedError:
-        mean, spread = 0.0, 25.0
-    known = jnp.isfinite(mean + spread)
-    mean, spread = jnp.where(known, mean, 0), jnp.where(known, jnp.maximum(spread, 2), 25)
-    return over_integers(low, high, mean, spread, found.batch_shape)
+        mean = 0.0
+    mean = jnp.where(jnp.isfinite(mean), mean, 0)
+    try:
+        spread = jnp.sqrt(found.variance)
+    except NotImplementedError:
+        spread = jnp.abs(mean) + 25
+    spread = jnp.where(jnp.isfinite(spread), jnp.maximum(spread, 2), jnp.abs(mean) + 25)
+    return over_integers(*ends(found), mean, spread, found.batch_shape)
+
+
+def is_binary(found: Any) -> bool:
+    return isinstance(unwrapped(found).support, type(constraints.boolean))
+
+
+def ends(found: Any) -> tuple[Any, Any]:
+    """The least and the greatest value that a distribution gives."""
+    return (0, 1) if is_binary(found) else bounds(found)
 
 
 def sampler(objective: Objective, p: Namespace, inputs: Inputs) -> Sampler:

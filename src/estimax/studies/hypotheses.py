@@ -95,7 +95,7 @@ def wald_test(fit: Fit, null: Mapping[str, Any] | Callable[[Namespace], Any]) ->
     if not callable(null):
         values = assign(vars(fit.model.params), entries, {"null": null})[0]
         target = values[wanted.places]
-        bounded = np.count_nonzero(on_bounds(fit.task(), values)) if fit.source.fetch else 0
+        bounded = int(np.count_nonzero(on_bounds(fit.task(), values))) if fit.source.fetch else 0
     local = linearised(fit, wanted)
     if trouble := missing_errors(fit, local.errors(), wanted):
         raise ModelError(f"{trouble} Use ex.lr_test.")

@@ -165,7 +165,8 @@ def _bounds_in_reach(fit: Fit, task: Task, null: Fit, df: int, statistic: float)
     wanted = quantity(np.array(fit.names)[extra].tolist(), entries)
 
     def reached(twice_drop: float) -> np.ndarray:
-        return profiles.limits(fit, task, wanted, np.sqrt(twice_drop))[:2] == edges[:, extra]
+        ends = profiles.limits(fit, task, wanted, np.sqrt(twice_drop))[:2]
+        return np.array(ends) == edges[:, extra]
 
     found = reached(statistic + _SLACK)
     if df == 1 and statistic > _SLACK and found.any():  # then the two must be equal

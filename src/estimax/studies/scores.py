@@ -13,7 +13,7 @@ Score = tuple[Any, Any]
 
 
 def score(
-    errors: np.ndarray, rival: np.ndarray, bound: float, epsilon: float, covered: np.ndarray | None
+    errors: np.ndarray, rival: np.ndarray, bound: Any, epsilon: Any, covered: np.ndarray | None
 ) -> dict[str, Score]:
     """`errors` and `rival` are the estimates less the truth, with NaN for a failure."""
     both, valid = np.isfinite(errors + rival), np.isfinite(errors)

@@ -1,6 +1,6 @@
 """Simulation studies: how estimators behave when the truth is known."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -181,12 +181,11 @@ def study(
     check_level(level)
     check_choice("interval", interval, ("wald", "profile", None))
     count, named = check_count("replications", replications, 2), by_name(estimators)
-    if truth is None or (n is None and (data is None or callable(data))) or not np.size(n):
+    counts: Any = list(n) if isinstance(n, Iterable) else [n]
+    if truth is None or not counts or (n is None and (data is None or callable(data))):
         raise ModelError("A study needs the true values, and the number of observations as n=.")
-    tasks = [
-        design(model, truth, *((data(size), None) if callable(data) else (data, size)), fixed)[0]
-        for size in np.ravel(n).tolist()  # type: ignore[arg-type]
-    ]
+    designs = [(data(size), None) if callable(data) else (data, size) for size in counts]
+    tasks = [design(model, truth, rows, size, fixed)[0] for rows, size in designs]
     require_simulation(tasks[0].objective, "ex.study")
     entries, free = model.entries, ~tasks[0].objective.space.fixed
     wanted = quantity(

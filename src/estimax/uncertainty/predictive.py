@@ -12,12 +12,12 @@ from jax import Array, lax
 
 from estimax.errors import ModelError, UnknownNameError
 from estimax.model import simulation
-from estimax.model.distributions import bounds, unwrapped
+from estimax.model.distributions import unwrapped
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import Inputs, Objective
 from estimax.model.parameters import Interval, Ordered
-from estimax.model.quadrature import far, integrate
+from estimax.model.quadrature import LEAK, far, integrate
 from estimax.solve.newton import off_round_numbers
 
 Feature = Callable[[Objective, Namespace, Inputs], Array]
@@ -41,15 +41,17 @@ def mean(objective: Objective, p: Namespace, inputs: Inputs) -> Array:
     mass, first, size, tail = integrate(
         rule, log_f, lambda y, mass: (mass, mass * y, mass * abs(y), far(mass) * abs(y))
     )
-    return jnp.broadcast_to(jnp.where(tail > 1e-3 * size, np.nan, first / mass), shape)
+    # An integral misses any point mass, as at a censoring limit.
+    missed = (jnp.abs(mass - 1) > LEAK) & (objective.model.observed is not None)
+    return jnp.broadcast_to(jnp.where(missed | (tail > 1e-3 * size), np.nan, first / mass), shape)
 
 
 def probabilities(objective: Objective, p: Namespace, inputs: Inputs) -> Array:
     """P(Y = k | X), with the classes along a last axis."""
     found = objective.model.observed and simulation.distribution(objective, p, inputs)
     inner = unwrapped(found)
-    if isinstance(inner, dist.BernoulliProbs | dist.BernoulliLogits):
-        chances = jnp.stack([1 - inner.probs, inner.probs], axis=-1)
+    if found is not None and simulation.is_binary(found):
+        chances = jnp.stack([1 - inner.mean, inner.mean], axis=-1)
     elif isinstance(inner, dist.CategoricalProbs | dist.CategoricalLogits):
         chances = inner.probs
     else:
@@ -86,8 +88,7 @@ def support(objective: Objective, inputs: Inputs, point: Array) -> tuple[Any, An
     if objective.model.observed is None:
         return objective.model.support or (-np.inf, np.inf)
     found = simulation.distribution(objective, objective.space.entries.split(point), inputs)
-    binary = isinstance(unwrapped(found), dist.BernoulliProbs | dist.BernoulliLogits)
-    return (0.0, 1.0) if binary else bounds(found)
+    return simulation.ends(found)
 
 
 def quantiles(objective: Objective, inputs: Inputs, point: Array, tails: Array) -> Array:
@@ -116,7 +117,8 @@ def log_density(objective: Objective, inputs: Inputs, points: Array) -> Array:
 
 def prior_draw(model: Model, key: Array) -> Array:
     """All entries, each drawn once those that its prior reads have been."""
-    prior, values = model.prior, {}
+    prior = model.prior
+    values: dict[str, Array] = {}
     keys = dict(zip(prior.kinds, jax.random.split(key, len(prior.kinds)), strict=True))
     while waiting := [name for name in prior.kinds if name not in values]:
         for name in waiting:

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from estimax.errors import ModelError, check_count, check_level, listed, warn
-from estimax.execute.devices import is_traced
+from estimax.execute.devices import has_doubles, is_traced
 from estimax.information.quantity import Formula, Of, Quantity, quantity
 from estimax.information.synthetic import one_fit
 from estimax.model.members import map_members
@@ -23,7 +22,7 @@ from estimax.uncertainty.derived import linearised, two_sided
 from estimax.uncertainty.walk import End, Ray, Summit
 
 _MOST_PARAMETERS = 1000  # each stride needs a dense Hessian
-_RAYS = 16  # in one call, so that any number of them shares a compiled shape
+_RAYS = 12  # in one call, so that any number of them shares a compiled shape
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -235,36 +234,30 @@ def _walk(fit: Fit, task: Task, wanted: Quantity, rays: Ray) -> End:
     usable = (status <= Status.NOT_SMOOTH) | (reason == Reason.ASYMPTOTE)
     if np.any(usable & (reason != Reason.SOUND)):
         x = np.where((reason == Reason.SOUND)[..., None], x, map_members(task, walk.retreat, (x,)))
-    summit = Summit(x, np.asarray(fit.report.value, float), reason == Reason.SOUND)
-    shape = (*reason.shape, len(rays.along))
-    rays = Ray(
-        *(np.broadcast_to(a, (*shape, wanted.size)) for a in rays[:2]),
-        *(np.broadcast_to(a, shape) for a in rays[2:]),
-    )
+    value = np.where(reason == Reason.SOUND, np.nan, fit.report.value)
+    rows = walk.packed(Summit(x, value), rays)
     smooth = usable & (status != Status.NOT_SMOOTH)
-    end = _in_calls(task, walk.quickly, summit, rays, smooth[..., None], wanted.formula)
-    again = (end.outcome == walk.FAILED) & usable[..., None]
-    for member in np.flatnonzero(again.any(axis=-1)) if jax.config.jax_enable_x64 else ():
+    found = _in_calls(task, walk.quickly, rows, smooth[..., None], wanted.formula)
+    again = (found[..., 0] == walk.FAILED) & usable[..., None]
+    for member in np.flatnonzero(again.any(axis=-1)).tolist() if has_doubles() else ():
         at: Any = member if fit.batched else ...
-        own = jax.tree.map(lambda a, at=at: a[at], (summit, rays))
         one = task.member(member) if fit.batched else task
-        found = _in_calls(one, walk.carefully, *own, again[at], wanted.formula)
-        for whole, part in zip(end, found, strict=True):
-            whole[at][again[at]] = part[again[at]]
-    return end
+        better = _in_calls(one, walk.carefully, rows[at], again[at], wanted.formula)
+        found[at][again[at]] = better[again[at]]
+    return End.of(found)
 
 
-def _in_calls(task: Task, kernel: Any, summit: Summit, rays: Ray, on: Any, of: Formula) -> End:
-    rays = rays._replace(root=np.where(on, rays.root, 0.0))
-    if task.count is not None:
-        return End(*map_members(task, kernel, (summit, rays), (of,), most=32))
-    count, pieces = len(rays.root), []
-    for start in range(0, count, _RAYS):
-        index = np.arange(start, start + _RAYS)
-        some = Ray(*(a[np.minimum(index, count - 1)] for a in rays))
-        some = some._replace(root=some.root * (index < count))
-        pieces.append(task.objective.kernel(kernel)(task.inputs(), summit, some, of))
-    return End(*(np.concatenate(each)[:count] for each in zip(*pieces, strict=True)))
+def _in_calls(task: Task, kernel: Any, rows: np.ndarray, on: np.ndarray, of: Formula) -> np.ndarray:
+    count = rows.shape[-2]
+    size = count if task.count else -(-count // _RAYS) * _RAYS
+    chosen = np.zeros((*rows.shape[:-2], size, rows.shape[-1]))
+    chosen[..., :count, :] = rows
+    chosen[..., :count, 0] *= on
+    if task.count:
+        return map_members(task, kernel, (chosen,), (of,), most=32)
+    compiled, inputs = task.objective.kernel(kernel), task.inputs()
+    pieces = [compiled(inputs, chosen[i : i + _RAYS], of) for i in range(0, size, _RAYS)]
+    return np.concatenate(pieces)[:count]
 
 
 def _trouble(fit: Fit, end: End, names: list[str]) -> str:

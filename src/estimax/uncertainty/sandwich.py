@@ -1,7 +1,7 @@
 """Errors that stay right when the model is wrong, or its observations are dependent."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +108,8 @@ def cluster_codes(task: Task, cluster: Any, data: Any) -> np.ndarray:
     return codes
 
 
-class _Sandwich(NamedTuple):
+@dataclass(frozen=True)
+class _Sandwich:
     lags: int
     corrected: bool
 

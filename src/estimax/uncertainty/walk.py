@@ -46,8 +46,7 @@ class Ray(NamedTuple):
 
 class Summit(NamedTuple):
     x: Any  # where the walks start
-    value: Any  # of the maximum
-    sound: Any
+    value: Any  # of the maximum, or NaN if it is the value at x
 
 
 class End(NamedTuple):
@@ -55,6 +54,29 @@ class End(NamedTuple):
     distance: Any
     drop: Any
     entries: Any  # all the parameters there
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "End":
+        return cls(rows[..., 0], rows[..., 1], rows[..., 2], rows[..., 3:])
+
+
+def packed(summit: Summit, rays: Ray) -> np.ndarray:
+    """A row for each ray, with the root first. Passing an array costs as much as a short walk."""
+    size, count = summit.x.shape[-1], rays.along.shape[-1]
+    rows = np.empty((*summit.value.shape, len(rays.along), 4 + size + 2 * count))
+    for column, values in enumerate((rays.root, rays.scale, rays.limit, summit.value[..., None])):
+        rows[..., column] = values
+    rows[..., 4 : 4 + size] = summit.x[..., None, :]
+    rows[..., 4 + size : -count], rows[..., -count:] = rays.along, rays.across
+    return rows
+
+
+def _unpacked(objective: Objective, rows: Array) -> tuple[Summit, Ray]:
+    stop = 4 + objective.space.size
+    along, across = jnp.split(rows[:, stop:], 2, axis=1)
+    return Summit(rows[0, 4:stop], rows[0, 3]), Ray(
+        along, across, rows[:, 1], rows[:, 0], rows[:, 2]
+    )
 
 
 class _Walk(NamedTuple):
@@ -70,11 +92,17 @@ class _Walk(NamedTuple):
     outcome: Array
 
 
-def quickly(objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, of: Formula) -> End:
+def quickly(objective: Objective, inputs: Inputs, rows: Array, of: Formula) -> Array:
     def evaluate(x: Array, inputs: Inputs, _: Any) -> Quadratic:
         return expansion(lambda x: objective(x, inputs), objective, x)
 
-    hoisted = Hoisted(evaluate, summit.x, inputs, {}, FAST if on_cpu() else QUICK_TO_COMPILE)
+    hoisted = Hoisted(
+        evaluate,
+        _unpacked(objective, rows)[0].x,
+        inputs,
+        {},
+        FAST if on_cpu() else QUICK_TO_COMPILE,
+    )
     stored = hoisted.store_own(inputs, {}), hoisted.store_shared({})
 
     def near(state: newton.State) -> Array:
@@ -94,10 +122,10 @@ def quickly(objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, of:
         trusted = (state.outcome == newton.CONVERGED) | near(state) | level
         return state.x, state.here.value, trusted
 
-    return _walk_all(objective, inputs, summit, rays, of, climb)
+    return _walk_all(objective, inputs, rows, of, climb)
 
 
-def carefully(objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, of: Formula) -> End:
+def carefully(objective: Objective, inputs: Inputs, rows: Array, of: Formula) -> Array:
     """With the solver that can stop on a kink or at a cliff."""
 
     def climb(spring: Spring, x: Array) -> tuple[Array, Array, Array]:
@@ -112,7 +140,7 @@ def carefully(objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, o
         level = (found.reason == Reason.RIDGE) | (found.reason == Reason.ASYMPTOTE)
         return found.x, found.value, is_valid(found.reason) | level
 
-    return _walk_all(objective, inputs, summit, rays, of, climb)
+    return _walk_all(objective, inputs, rows, of, climb)
 
 
 def retreat(objective: Objective, inputs: Inputs, x: Array) -> Array:
@@ -130,12 +158,14 @@ def retreat(objective: Objective, inputs: Inputs, x: Array) -> Array:
 
 
 def _walk_all(
-    objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, of: Formula, climb: Climb
-) -> End:
+    objective: Objective, inputs: Inputs, rows: Array, of: Formula, climb: Climb
+) -> Array:
     given, centre = inputs[GIVEN], of(inputs[GIVEN])
-    peak = jnp.where(summit.sound, objective(summit.x, inputs), summit.value)
+    summit, rays = _unpacked(objective, rows)
+    sound = jnp.isnan(summit.value)
+    peak = jnp.where(sound, objective(summit.x, inputs), summit.value)
 
-    def walk(ray: Ray) -> End:
+    def walk(ray: Ray) -> Array:
         def change(x: Array, direction: Array) -> Array:
             moved = of(objective.space.declared(x, given)) - centre
             return jnp.sum(jnp.where(direction != 0, direction * moved, 0))
@@ -154,7 +184,7 @@ def _walk_all(
             return _arrive(now, ray, scale, target, x, distance, drop, slope, trusted)
 
         guesses = [ray.scale, 10 * change(summit.x, ray.along), 0.1 * ray.along @ centre, 1.0]
-        sizes = jnp.abs(jnp.stack(guesses)) * jnp.array([1, ~summit.sound, 1, 1])
+        sizes = jnp.abs(jnp.stack(guesses)) * jnp.array([1, ~sound, 1, 1])
         scale = sizes[jnp.argmax(jnp.isfinite(sizes) & (sizes > 1e-12 * sizes[2]))]
         zero, count = jnp.zeros(()), jnp.zeros((), np.int32)
         outcome = jnp.where(ray.root > 0, jnp.where(ray.limit > 0, WALKING, AT_LIMIT), FAILED)
@@ -165,7 +195,7 @@ def _walk_all(
         end = lax.while_loop(lambda now: now.outcome == WALKING, stride, first)
         rest = jnp.where(end.outcome == CROSSED, (ray.root - _root(end.drop)) / end.rate, 0)
         entries = objective.space.declared(end.x, given)
-        return End(end.outcome, end.distance + rest, end.drop, entries)
+        return jnp.concatenate([jnp.stack([end.outcome, end.distance + rest, end.drop]), entries])
 
     return lax.map(walk, rays)
 

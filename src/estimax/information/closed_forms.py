@@ -1,0 +1,108 @@
+"""The information of well-known distributions, which needs no integral.
+
+Each is given as features of the distribution whose Jacobian `J`, in any parameters, makes the
+information `J.T @ J`. The features are linear in a distribution `q`, with coefficients taken from
+the one that is `here`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array, lax
+from jax.scipy import special
+
+from estimax.program.flat import rewrite
+from estimax.program.rules import QUICK_TO_COMPILE
+
+Features = Callable[[Any, Any], Array]
+
+
+def features_of(distribution: Any) -> Features | None:
+    """A subclass counts as its parent if it draws in the same way."""
+    for kind in type(distribution).__mro__:
+        if kind in _KNOWN and type(distribution).sample is kind.sample:  # type: ignore[attr-defined]
+            return _KNOWN[kind]
+    return None
+
+
+def _stacked(*features: Any) -> Array:
+    return jnp.stack(jnp.broadcast_arrays(*features), axis=-1)
+
+
+def _per_root(values: Any, variance: Any) -> Array:
+    # No variance and no slope is no information; with a slope it is as good as infinite.
+    return values * lax.rsqrt(jnp.where(variance == 0, 1e-300, variance))
+
+
+def _trigamma(x: Any) -> Array:
+    quick = rewrite(lambda x: special.polygamma(1, x), QUICK_TO_COMPILE, differentiable=True)
+    return quick(jnp.asarray(x, float))
+
+
+def _by_mean(q: Any, here: Any) -> Array:
+    """In an exponential family in y itself, the information about the mean is 1 / variance."""
+    return _stacked(_per_root(q.mean, here.variance))
+
+
+def _cells(q: Any, here: Any) -> Array:
+    count = jnp.asarray(getattr(here, "total_count", 1), float)[..., None]
+    return jnp.sqrt(count) * _per_root(q.probs, here.probs)
+
+
+def _symmetric(location: float, scale: float) -> Features:
+    """For a location and a scale, about which the standard form has this much information."""
+    return lambda q, here: _stacked(
+        np.sqrt(location) * q.loc / here.scale, np.sqrt(scale) * q.scale / here.scale
+    )
+
+
+def _gamma(q: Any, here: Any) -> Array:
+    a = here.concentration
+    mean = jnp.sqrt(a) * (q.rate / here.rate - q.concentration / a)
+    return _stacked(mean, q.concentration * jnp.sqrt(_trigamma(a) - 1 / a))
+
+
+def _weibull(q: Any, here: Any) -> Array:
+    shape = q.concentration / here.concentration
+    scale = here.concentration * q.scale / here.scale
+    return _stacked(scale - (1 - np.euler_gamma) * shape, np.pi / np.sqrt(6) * shape)
+
+
+def _student(q: Any, here: Any) -> Array:
+    df = here.df
+    scale = jnp.sqrt(2 * df / (df + 3))
+    shared = -2 / ((df + 1) * (df + 3) * scale)
+    tails = (_trigamma(df / 2) - _trigamma((df + 1) / 2)) / 4
+    tails -= (df + 5) / (2 * df * (df + 1) * (df + 3)) + shared**2
+    tails = jnp.where(df > 1e4, 1.5 / df**4, tails)  # its limit, where the difference cancels
+    location = jnp.sqrt((df + 1) / (df + 3)) * q.loc / here.scale
+    return _stacked(location, scale * q.scale / here.scale + shared * q.df, jnp.sqrt(tails) * q.df)
+
+
+def _multivariate_normal(q: Any, here: Any) -> Array:
+    root = jnp.linalg.inv(here.scale_tril)
+    location = jnp.einsum("...ij,...j->...i", root, q.loc)
+    spread = root @ q.covariance_matrix @ root.mT / np.sqrt(2)
+    spread = spread.reshape(*spread.shape[:-2], -1)
+    spread = jnp.broadcast_to(spread, (*location.shape[:-1], spread.shape[-1]))
+    return jnp.concatenate([location, spread], axis=-1)
+
+
+_KNOWN: dict[type, Features] = {
+    **dict.fromkeys((dist.Poisson, dist.Exponential), _by_mean),
+    **dict.fromkeys((dist.BernoulliProbs, dist.BinomialProbs, dist.GeometricProbs), _by_mean),
+    **dict.fromkeys((dist.BernoulliLogits, dist.BinomialLogits, dist.GeometricLogits), _by_mean),
+    **dict.fromkeys((dist.CategoricalProbs, dist.MultinomialProbs), _cells),
+    **dict.fromkeys((dist.CategoricalLogits, dist.MultinomialLogits), _cells),
+    **dict.fromkeys((dist.Normal, dist.LogNormal), _symmetric(1, 2)),
+    dist.Laplace: _symmetric(1, 1),
+    dist.Cauchy: _symmetric(1 / 2, 1 / 2),
+    dist.Logistic: _symmetric(1 / 3, (3 + np.pi**2) / 9),
+    dist.Gamma: _gamma,
+    dist.Weibull: _weibull,
+    dist.StudentT: _student,
+    dist.MultivariateNormal: _multivariate_normal,
+}
