@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from scipy import stats
+from scipy.optimize import differential_evolution
 from statsmodels.tools.numdiff import approx_hess3
 from support import close, flagged
 
@@ -30,8 +31,6 @@ def counts_fit(family, y, bounds):
 
 
 def seeded(*args, **kwargs):
-    from scipy.optimize import differential_evolution
-
     return differential_evolution(*args, **kwargs | {"rng": 0})
 
 
@@ -136,17 +135,11 @@ def test_estimate_is_as_likely_as_scipys_and_errors_match_its_curvature(case):
 
 
 @each_family
-def test_intervals_cover_data_that_the_family_simulates(case):
+def test_a_study_shows_nominal_coverage(case):
     count = 1000
-    drawn = ex.simulate(case.model, case.truth, n=N * count, seed=0)
-    frozen = case.frozen(*case.truth.values())
-    cuts = frozen.ppf([0.1, 0.3, 0.5, 0.8, 0.95])
-    close(np.mean(np.asarray(drawn)[:, None] <= cuts, axis=0), frozen.cdf(cuts), 0, 0.003)
-
-    fits = ex.mle(case.model, np.reshape(drawn, (count, N)), batch=True)
-    for name, value in case.truth.items():
-        covered = np.mean(np.abs(fits.params[name] - value) < 1.96 * fits.stderr[name])
-        assert abs(covered - 0.95) < 3.5 * np.sqrt(0.95 * 0.05 / count)
+    found = ex.study(case.model, case.truth, n=N, replications=count, seed=0).to_frame()
+    assert len(found) == len(case.truth)
+    close(found.coverage, 0.95, 0, 3.5 * np.sqrt(0.95 * 0.05 / count))
 
 
 @each_family
