@@ -222,3 +222,14 @@ def test_approximate_batch():
     data = np.stack([Y, Y - 9])
     for verb in (ex.laplace, ex.variational):
         close(verb(MEAN, data, batch=True).mean.mu, exact(data)[0], atol=0.03)
+
+
+def test_a_prior_whose_support_moves_with_another_parameter():
+    model = ex.Model(
+        lambda p, y: 0 * y * p.inner,
+        {"inner": ex.Real(), "outer": ex.Real()},
+        priors={"inner": lambda p: dist.Uniform(0, p.outer), "outer": dist.Uniform(0, 10)},
+    )
+    draws = ex.sample(model, [0.0]).draws
+    matches(draws.outer, 5, 10 / np.sqrt(12))
+    matches(draws.inner / draws.outer, 0.5, 1 / np.sqrt(12))

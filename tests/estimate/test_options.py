@@ -52,7 +52,7 @@ def test_a_spike_never_wins():
     assert "s[1]" in collapsed.message
     for starts in (30, [spike, {"mu": [-1, 1]}]):
         fit = ex.mle(MIXTURE, y, init=spike if starts == 30 else None, starts=starts)
-        assert fit.log_likelihood < collapsed.log_likelihood
+        assert fit.log_likelihood < MIXTURE.log_likelihood(spike | {"w": [0.98, 0.02]}, y)
         close(np.sort(fit.params.mu), [y[:30].mean(), y[30:60].mean()], atol=0.15)
         close(fit.modes[0].log_likelihood, fit.log_likelihood, 1e-9)
 

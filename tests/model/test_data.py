@@ -97,8 +97,8 @@ def test_series_in_different_orders_are_ambiguous():
 def test_fractional_and_negative_indices():
     with pytest.raises(ex.DataError, match=r"'g' has 0\.5 in row 0"):
         ex.mle(GROUPS, {"y": Y, "g": np.r_[0.5, X[1:]]})
-    with pytest.raises(ex.DataError, match=r"index -9 .* row 7"):
-        ex.mle(GROUPS, {"y": Y, "g": np.r_[X[:-1], -9]})
+    with pytest.raises(ex.DataError, match="'g' has -1 in row 7"):
+        ex.mle(GROUPS, {"y": Y, "g": np.r_[X[:-1], -1]})
 
 
 def test_impossible_rows_keep_their_numbers():
@@ -121,3 +121,37 @@ def test_bad_weights():
         ex.mle(NORMAL, [1, 2, 3], frequency_weights=[1, -1, 1])
     with pytest.raises(ex.DataError, match="3 observations"):
         ex.mle(NORMAL, [1, 2, 3], sampling_weights=[1, 1])
+
+
+def test_categories_in_arithmetic():
+    numbers = pd.DataFrame({"x": pd.Categorical(10 * X + 5), "y": Y})
+    close(ex.mle(LINE, numbers).params.b, ex.mle(LINE, CLEAN).params.b / 10)
+    with pytest.raises(ex.DataError, match="'10,5'"):
+        ex.mle(LINE, numbers.assign(x=pd.Categorical(np.where(X, "3,5", "10,5"))))
+    compared = ex.Model(
+        lambda p, d: -((d.y - p.a * (1 + (d.x == "treated"))) ** 2), {"a": ex.Real()}
+    )
+    with pytest.raises(ex.ModelError, match="0 for 'control'"):
+        ex.mle(compared, FORMS["categorical"])
+
+
+def test_series_as_options():
+    table = pd.DataFrame({"y": Y, "g": ["c", "c", "a", "a", "b", "b", "b", None]})
+    with pytest.raises(ex.DataError, match="different order"):
+        ex.mle(LINE, pd.DataFrame(CLEAN)[::-1], frequency_weights=table.y)
+    model = ex.Model(
+        lambda p, d: stats.norm.logpdf(d.y, p.m, p.s), {"m": ex.Real(), "s": ex.Positive()}
+    )
+    fits = ex.mle(
+        model, table, by="g", missing="drop", fixed={"s": pd.Series({"c": 3, "a": 1, "b": 2})}
+    )
+    close([fits.params.s, fits.params.m], [[1, 2, 3], [5.5, 43, 6]])
+    assert "Dropped 1 row" in fits.message
+
+
+def test_data_changed_in_place_are_noticed():
+    y = Y * 1.0
+    fit = ex.mle(NORMAL, y)
+    y[3] = 0
+    with pytest.raises(ex.DataError, match="changed in place"):
+        ex.interval(fit, "mu")

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+import statsmodels.api as sm
 from jax.scipy import special, stats
 from scipy.special import expit
 from support import LOG_RATE, NORMAL, bernoulli, close, flagged, poisson, reals
@@ -223,3 +224,35 @@ def test_bad_members_of_a_batch():
     assert list(fits.status) == [Status.OK, Status.NO_FINITE_OPTIMUM, Status.OK, Status.BAD_DATA]
     close(fits.params.b[::2], [1.0986123, 1.9459101])
     close(fits.stderr.b, [0.28867513, np.nan, 0.18898224, np.nan])
+
+
+def test_zero_times_log_zero():
+    def density(p, d):
+        q = special.expit(p.a + p.b * d.x)
+        return d.y * jnp.log(q) + (1 - d.y) * jnp.log(1 - q)
+
+    rng = np.random.default_rng(1)
+    x = rng.lognormal(0, 1.6, 300)
+    data = {"x": x, "y": 1.0 * (rng.random(300) < expit(1.5 * x - 1))}
+    expected = sm.Logit(data["y"], sm.add_constant(x)).fit(disp=0)
+    fit = ex.mle(ex.Model(density, reals("a", "b")), data)
+    close([*fit.params.values(), *fit.errors], [*expected.params, *expected.bse])
+
+
+def test_a_component_that_never_reached_the_data():
+    def density(p, y):
+        return jnp.log(p.w * stats.norm.pdf(y, p.a, p.s) + (1 - p.w) * stats.norm.pdf(y, p.b, p.s))
+
+    rng = np.random.default_rng(3)
+    y = np.r_[rng.normal(160, 3, 60), rng.normal(190, 3, 40)]
+    fit = ex.mle(
+        ex.Model(density, {"w": ex.Interval(0, 1), **reals("a", "b"), "s": ex.Positive()}), y
+    )
+    close(sorted([fit.params.a, fit.params.b]), [y[:60].mean(), y[60:].mean()])
+
+
+def test_tied_ordered_values():
+    model = ex.Model(lambda p, y: stats.norm.logpdf(y, p.m), {"m": ex.Ordered(4)})
+    fit = flagged(Status.AT_BOUNDARY, model, [1, 3, 2, 5])
+    close([fit.params.m, fit.stderr.m], [[1, 2.5, 2.5, 5], [1, np.nan, np.nan, 1]])
+    assert "of m[1], m[2]," in fit.message

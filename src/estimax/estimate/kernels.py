@@ -168,10 +168,10 @@ def report(objective: Objective, inputs: Inputs, found: Solution, thorough: bool
         estimate = space.declared(on_bound, given)
         pinned = moved_by(held) & ~moved_by(~held, on_bound)
         suspect = moved_by(found.suspect, on_bound)
-        bound = jnp.where(jnp.any(pinned), pinned, moved_by(held))
+        bound = space.on_bound(estimate, moved_by(held), pinned)
         flags = (SUSPECT * suspect + ON_BOUND * bound).astype(np.int8)
         partly = (status <= Status.AT_BOUNDARY) | (reason == Reason.ASYMPTOTE)
-        unknown = jnp.where(partly, suspect | pinned, True)
+        unknown = jnp.where(partly, suspect | bound, True)
 
     cov = found.cov
     if not deferred:
@@ -186,6 +186,6 @@ def report(objective: Objective, inputs: Inputs, found: Solution, thorough: bool
 
     bad = status == Status.BAD_DATA
     estimate = jnp.where(bad & ~space.fixed, np.nan, estimate)
-    log_likelihood = jnp.where(bad, np.nan, log_likelihood)
+    log_likelihood = jnp.where(bad | (reason == Reason.UNBOUNDED), np.nan, log_likelihood)
     n_obs = objective.n_obs(inputs)
     return Report(estimate, cov, flags, log_likelihood, found.value, n_obs, reason, x)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from estimax.errors import DataError, ModelError, listed, unknown
@@ -184,10 +185,13 @@ def _grouped(model: Model, data: Any, request: Request) -> Task:
     assert request.by is not None
     keys: dict[str, np.ndarray] = {}
     codes: Any = 0
-    for name in (request.by,) if isinstance(request.by, str) else request.by:
-        if name not in keyed:
-            raise unknown("column", name, (each for each in keyed if each != columns.ARRAY))
-        values, places = columns.groups(name, keyed[name])
+    names = (request.by,) if isinstance(request.by, str) else request.by
+    if strange := [name for name in names if name not in keyed]:
+        raise unknown("column", strange[0], (each for each in keyed if each != columns.ARRAY))
+    grouped = {name: columns.groups(name, keyed[name], request.missing == "drop") for name in names}
+    labelled = np.all([places >= 0 for _, places in grouped.values()], axis=0)
+    for name, (values, places) in grouped.items():
+        places = places[labelled]
         if keys:
             joint, places = np.unique(codes * len(values) + places, return_inverse=True)
             keys = {key: found[joint // len(values)] for key, found in keys.items()}
@@ -196,15 +200,32 @@ def _grouped(model: Model, data: Any, request: Request) -> Task:
 
     layout = model.layout(raws, lambda _: False)
     found = read_arrays(raws, layout, request.weights)
-    long = {n: c.values for n, c in found.items() if c.values.shape[:1] == codes.shape}
+    long = {n: c.values for n, c in found.items() if c.values.shape[:1] == labelled.shape}
     shared = {name: column.values for name, column in found.items() if name not in long}
     if not long:
-        raise DataError(f"No column that the model reads has the {len(codes)} rows of by=.")
+        raise DataError(f"No column that the model reads has the {len(labelled)} rows of by=.")
+    if not labelled.all():
+        long = {name: np.asarray(values)[labelled] for name, values in long.items()}
     lengths = np.bincount(codes)
     rows = None if np.all(codes[1:] >= codes[:-1]) else np.argsort(codes, kind="stable")
+    request = request._replace(init=_by_key(request.init, keys), fixed=_by_key(request.fixed, keys))
     builder = _builder(model, layout, request, len(lengths))
+    builder.dropped = int(np.sum(~labelled))
     parts = builder.ragged(long, lengths, np.arange(len(lengths)), {}, shared, rows)
     return builder.task(parts, len(lengths), labels_of(found), keys)
+
+
+def _by_key(values: Any, keys: Mapping[str, np.ndarray]) -> Any:
+    """Values for each group, with any pandas Series put in the groups' order by its index."""
+    if not isinstance(values, Mapping):
+        return values
+    order = list(zip(*keys.values(), strict=True)) if len(keys) > 1 else next(iter(keys.values()))
+
+    def aligned(value: Any) -> Any:
+        indexed = nw.dependencies.is_pandas_series(value) and value.index.isin(order).any()
+        return value.reindex(order) if indexed else value
+
+    return {name: aligned(values[name]) for name in values}
 
 
 def _listed(model: Model, datasets: Sequence[Any], request: Request) -> Task:

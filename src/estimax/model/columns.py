@@ -1,5 +1,6 @@
 """Data as people hold it, turned into arrays of numbers one column at a time."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -97,18 +98,35 @@ def read_all(
             raise unknown("column", name, raws)
     found = {name: read(name, raws[name]) for name in types}
     if len(found) > 1:
-        _check_aligned({name: raws[name] for name in types})
+        check_aligned({name: raws[name] for name in types})
     for name, column in found.items():
-        if column.text and types[name] is not int:
-            raise refuse_text(name, column)
+        if column.labels is not None and types[name] is not int:
+            column = found[name] = _as_quantity(name, column)
         if labels and name in labels:
             found[name] = recode(name, column, labels[name])
     return found
 
 
-def _check_aligned(raws: Mapping[str, Any]) -> None:
+def _as_quantity(name: str, column: Column) -> Column:
+    """A labelled column that the model does arithmetic on. Categories that are numbers count as
+    those numbers, and declared categories that are words as their codes."""
+    labels = column.labels or ()
+    numbers = list(map(_number, labels))
+    if None not in numbers:
+        gaps = np.isnan(column.values)
+        return Column(
+            np.where(gaps, np.nan, np.take(numbers, np.where(gaps, 0, column.values).astype(int)))
+        )
+    if column.text or any(re.fullmatch(r"[-+]?[\d. ]+,\d+", str(label)) for label in labels):
+        raise refuse_text(name, column)
+    return column
+
+
+def check_aligned(raws: Mapping[str, Any]) -> None:
     """Series with the same index in different orders could be paired by position or by label."""
-    series = {n: raw for n, raw in raws.items() if nw.dependencies.is_pandas_series(raw)}
+    natives = {n: r.table.to_native() if isinstance(r, _InTable) else r for n, r in raws.items()}
+    is_pandas = nw.dependencies.is_pandas_series, nw.dependencies.is_pandas_dataframe
+    series = {n: raw for n, raw in natives.items() if any(test(raw) for test in is_pandas)}
     for name, other in zip(series, list(series)[1:], strict=False):
         a, b = series[name].index, series[other].index
         if len(a) == len(b) and not a.equals(b) and a.isin(b).all():
@@ -136,8 +154,11 @@ def recode(name: str, column: Column, labels: Sequence[Any]) -> Column:
     return Column(values, tuple(labels), column.text)
 
 
-def groups(name: str, raw: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct values of a column in sorted order, and each row's position among them."""
+def groups(name: str, raw: Any, drop: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values of a column in sorted order, and each row's position among them.
+
+    With `drop`, a row that has no label gets the position -1.
+    """
     if isinstance(raw, _InTable):
         raw = raw.table.get_column(raw.name).to_numpy()
     values = np.asarray(raw)
@@ -146,14 +167,17 @@ def groups(name: str, raw: Any) -> tuple[np.ndarray, np.ndarray]:
     labels = None
     if values.dtype == object:
         values, labels, _ = _coded(values, {v for v in set(values) if not _is_gap(v)}, text=True)
-    if (gaps := np.flatnonzero(values != values)).size:
-        raise DataError(f"There are missing labels in {describe(name)}, {rows_named(gaps)}.")
+    if (gaps := values != values).any() and not drop:
+        where = f"{describe(name)}, {rows_named(np.flatnonzero(gaps))}"
+        raise DataError(f"There are missing labels in {where}. Fill them in, or drop those rows.")
+    places, values = np.full(len(values), -1), values[~gaps]
     if np.all(values[1:] >= values[:-1]):  # as long tables mostly are, and far quicker
         first = np.r_[True, values[1:] != values[:-1]][: len(values)]
         keys, codes = values[first], np.cumsum(first) - 1
     else:
         keys, codes = np.unique(values, return_inverse=True)
-    return keys if labels is None else np.array(labels, object), codes
+    places[~gaps] = codes
+    return keys if labels is None else np.array(labels, object), places
 
 
 def refuse_text(name: str, column: Column) -> DataError:

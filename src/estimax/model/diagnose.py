@@ -41,14 +41,16 @@ def bad_values(objective: Objective, inputs: Inputs, numbering: Any = None) -> D
         where = f"{describe(name)} has {values[fault].flat[0]:g} in {named(name, fault)}"
         if np.isinf(values[fault]).any():
             return DataError(f"There are infinite values: {where}. Correct or remove them.")
-        return DataError(f"The model needs an index or a flag, but {where}. Give whole numbers.")
+        return DataError(
+            f"The model needs an index or a flag, but {where}. Give whole numbers from 0, and NaN "
+            "for a missing one."
+        )
 
     found = str(objective.index_error(objective.start(inputs), inputs).get())
     match = re.search(r"index (-?\d+) is out of bounds for axis \d+ with size (\d+)", found)
     if match is None:
         return DataError(f"An index is out of range: {found}")
     index, length = int(match[1]), int(match[2])
-    index -= length * (index < 0)  # JAX has already added the length to a negative one
     places = [
         f"{describe(name)}, {named(name, inputs[name] == index)}"
         for name, kind in objective.form.layout

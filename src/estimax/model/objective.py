@@ -81,6 +81,10 @@ class Objective:
         primitives = program.primitives()
         self.singular = not primitives.isdisjoint({"pow", "sqrt", "rsqrt"})  # slopes may be 0 * inf
         self.looped = "scan" in primitives
+        used = {i for step in program.steps for i in step.inputs}.union(program.outputs)
+        self.unused = {
+            n for n, i in zip(sorted(data), program.arguments[1], strict=True) if i not in used
+        }
         self._indexes = not primitives.isdisjoint(_INDEXING)
         self.term_shape = program.shapes[program.outputs[0]]
         self.size = max(int(np.prod(shape)) for shape in program.shapes.values())
@@ -112,7 +116,7 @@ class Objective:
         """The part of the target that does not come from the data."""
         if self.form.target == "likelihood":
             return 0.0
-        jacobian = self.space.log_jacobian(x) if self.form.target == "posterior" else 0.0
+        jacobian = self.space.log_jacobian(x, p) if self.form.target == "posterior" else 0.0
         return self._smooth(self.log_prior)(p) + jacobian
 
     def log_prior(self, p: Namespace) -> Any:
@@ -167,7 +171,8 @@ class Objective:
             # An array that is not one of the rows may hold infinite bin edges or limits.
             found[name] = ~jnp.isfinite(values) if name in self.rows else jnp.isnan(values)
             if kind is not float:
-                found[name] |= values.astype(kind) != values
+                # JAX counts a negative index from the end, but in data it marks a missing code.
+                found[name] |= (values.astype(kind) != values) | ((values < 0) & self._indexes)
         if self.form.weights:
             found[WEIGHTS] = ~jnp.isfinite(inputs[WEIGHTS]) | (inputs[WEIGHTS] < 0)
         return found

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -66,6 +66,15 @@ class Parameter:
         """Whether each free coordinate is logarithmic, and whether each end is a finite bound."""
         raise NotImplementedError
 
+    def at(self, p: Any) -> "Parameter":
+        """This kind, given the values `p` of the other parameters."""
+        return self
+
+    def on_bound(self, value: Array, moved: Array, pinned: Array) -> Array:
+        """The entries on a bound, given those that a held coordinate has `moved`, and those
+        among them that no free one can move."""
+        return pinned
+
     def independent(self) -> np.ndarray:
         """Which entries of one value determine all of it."""
         return np.ones(self.event, bool)
@@ -97,6 +106,8 @@ class Interval(Parameter):
         shape: For an array of such numbers. By default, the shape of `init`.
     """
 
+    limits: Callable[[Any], tuple[Any, Any]] | None = None  # of a range that moves with `p`
+
     def __init__(self, low: Any, high: Any, *, init: Any = None, shape: Shape = None):
         self._set_bounds(low, high)
         super().__init__(init=init, shape=shape)
@@ -108,6 +119,7 @@ class Interval(Parameter):
         if any(np.ptp(1 * np.isfinite(end)) for end in (self.low, self.high)):
             raise ModelError("A bound must be finite for all entries or none. Split the parameter.")
         self._below, self._above = np.isfinite(self.low).all(), np.isfinite(self.high).all()
+        self._from_zero = not self.low.any()
         self.range = f"a finite value from {self.low} to {self.high}"
 
     def within(self, low: Any, high: Any) -> "Interval":
@@ -117,11 +129,31 @@ class Interval(Parameter):
             narrowed.init = None
         return narrowed
 
+    def on_bound(self, value: Array, moved: Array, pinned: Array) -> Array:
+        return pinned if self.limits is None else moved
+
+    def moving(
+        self, limits: Callable[[Any], tuple[Any, Any]], below: bool, above: bool
+    ) -> "Interval":
+        """Narrowed further by `limits(p)`, which is finite `below` and `above` as these say."""
+        kind = copy.copy(self)
+        kind.limits, kind._below, kind._above = limits, self._below or below, self._above or above
+        return kind
+
+    def at(self, p: Any) -> "Interval":
+        if self.limits is None:
+            return self
+        kind: Any = copy.copy(self)
+        low, high = self.limits(p)
+        kind.low, kind.high = jnp.maximum(self.low, low), jnp.minimum(self.high, high)
+        kind._from_zero = False
+        return kind
+
     def constrain(self, u: Array) -> Array:
         if self._below and self._above:  # exact at both ends
             return self.high * jax.nn.sigmoid(u) + self.low * jax.nn.sigmoid(-u)
         if self._below:
-            return jnp.exp(u) + self.low if self.low.any() else jnp.exp(u)
+            return jnp.exp(u) if self._from_zero else jnp.exp(u) + self.low
         return self.high - jnp.exp(u) if self._above else u
 
     def unconstrain(self, value: Array) -> Array:
@@ -133,7 +165,7 @@ class Interval(Parameter):
 
     def log_jacobians(self, u: Array) -> Array:
         if self._below and self._above:
-            return np.log(self.high - self.low) + jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u)
+            return jnp.log(self.high - self.low) + jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u)
         return u if self._below or self._above else jnp.zeros_like(u)
 
     def log_jacobian(self, u: Array) -> Array:
@@ -227,6 +259,10 @@ class Ordered(Parameter):
     def ends(self) -> tuple[Any, Any, Any]:
         return self._gaps, self._gaps, False
 
+    def on_bound(self, value: Array, moved: Array, pinned: Array) -> Array:
+        gaps = jnp.diff(value, axis=-1, prepend=self.low, append=self.high)
+        return ((gaps[..., :-1] == 0) | (gaps[..., 1:] == 0)) & jnp.any(moved)
+
 
 class _Matrix(Parameter):
     _constraint: Any
@@ -252,6 +288,9 @@ class _Matrix(Parameter):
 
     def independent(self) -> np.ndarray:
         return np.tri(self.event[0], k=self._offset, dtype=bool)
+
+    def on_bound(self, value: Array, moved: Array, pinned: Array) -> Array:
+        return moved
 
     def complete(self, value: Array) -> Array:
         return jnp.tril(value) + jnp.tril(value, -1).swapaxes(-1, -2)

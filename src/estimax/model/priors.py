@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -35,6 +35,7 @@ class _Outline(NamedTuple):
     high: Any
     cuts_low: bool  # whether the declared range truncates it
     cuts_high: bool
+    moves: tuple[bool, bool]  # whether each end depends on other parameters
     support: type
     renormalised: bool
     exchangeable: bool  # the same for every entry along the last axis
@@ -98,7 +99,9 @@ class Prior:
             elif isinstance(kind, Interval):
                 if np.any(np.maximum(low, kind.low) >= np.minimum(high, kind.high)):
                     raise ModelError(f"The prior of {name!r} has no mass in its declared range.")
-                kinds[name] = kind.within(low, high)
+                kinds[name] = kind = kind.within(low, high)
+                if any(outline.moves):
+                    kinds[name] = kind.moving(partial(self._limits, name), *outline.moves)
             elif isinstance(kind, Ordered) and np.min(low) > kind.low:
                 kinds[name] = Ordered(*kind.event, low=np.min(low), shape=kind.stack)
                 kinds[name].init = kind.init
@@ -120,6 +123,9 @@ class Prior:
         elif not isinstance(kind, Interval):
             whole = outline.support is type(_STRUCTURED[type(kind)])
         return None if whole else f"the range of {name!r} cuts off an unknown share of its prior"
+
+    def _limits(self, name: str, p: Namespace) -> tuple[Any, Any]:
+        return bounds(unwrapped(self.distribution(name, p)))
 
     def _log_mass(self, name: str, distribution: Any) -> Any:
         """Of the part of a scalar prior that the declared range keeps, for each entry."""
@@ -160,6 +166,10 @@ class Prior:
                     high,
                     cuts_low,
                     cuts_high,
+                    moves=(
+                        isinstance(bounds(inner)[0], Tracer),
+                        isinstance(bounds(inner)[1], Tracer),
+                    ),
                     support=type(inner.support),
                     renormalised=(cuts_low or cuts_high) and _has_cdf(inner, p[name]),
                     exchangeable=inner.shape()[-1:] in ((), (1,)),

@@ -32,7 +32,8 @@ class Space:
             else:
                 self._free[name] = np.full(math.prod(kind.free_shape), not held.any())
         self.size = sum(int(free.sum()) for free in self._free.values())
-        self.elementwise = all(isinstance(kind, Interval) for kind in self.kinds.values())
+        self._moving = sum(getattr(kind, "limits", None) is not None for kind in kinds.values())
+        self.elementwise = not self._moving and all(isinstance(k, Interval) for k in kinds.values())
         self.scalar = all(kind.shape == () for kind in self.kinds.values())
         ends = [
             [np.broadcast_to(end, kind.free_shape).ravel()[self._free[name]] for end in kind.ends()]
@@ -45,15 +46,19 @@ class Space:
 
     def constrain(self, x: Any, given: Array) -> Namespace:
         """The parameters at `x`, which is a vector or a list of scalars."""
-        values = {}
-        for name, kind, u in self._blocks(x):
-            where = self.entries.slices[name]
-            held, value = self.fixed[where].reshape(kind.shape), given[where].reshape(kind.shape)
-            if u is not None:
-                value = (
-                    jnp.where(held, value, kind.constrain(u)) if held.any() else kind.constrain(u)
-                )
-            values[name] = value
+        values: dict[str, Any] = (
+            dict(vars(self.entries.split(jnp.ones_like(given)))) if self._moving else {}
+        )
+        # A range may move with parameters whose own ranges move, in any declared order.
+        for _ in range(self._moving + 1):
+            for name, kind, u in self._blocks(x):
+                where = self.entries.slices[name]
+                held = self.fixed[where].reshape(kind.shape)
+                value = given[where].reshape(kind.shape)
+                if u is not None:
+                    free = kind.at(Namespace(values)).constrain(u)
+                    value = jnp.where(held, value, free) if held.any() else free
+                values[name] = value
         return Namespace(values)
 
     def declared(self, x: Array, given: Array) -> Array:
@@ -68,9 +73,10 @@ class Space:
     def push(self, x: Array, given: Array, direction: Array) -> Array:
         return jax.jvp(lambda x: self.declared(x, given), (x,), (direction,))[1]
 
-    def log_jacobian(self, x: Any) -> Any:
+    def log_jacobian(self, x: Any, p: Namespace) -> Any:
         total: Any = 0.0
         for name, kind, u in self._blocks(x):
+            kind = kind.at(p)
             if u is not None and isinstance(kind, Interval) and not self._free[name].all():
                 total += jnp.ravel(kind.log_jacobians(u)) @ self._free[name]
             elif u is not None:
@@ -79,18 +85,25 @@ class Space:
 
     def unconstrain(self, given: Array, data: Any = None) -> Array:
         """The start: `given` where it is not NaN, else the parameter's `init`, else its middle."""
-        parts = []
+        parts, values = [], {}
         for name, kind in self.kinds.items():
             value = given[self.entries.slices[name]].reshape(kind.shape)
             if kind.init is not None and not (callable(kind.init) and data is None):
                 own = kind.init(data) if callable(kind.init) else kind.init
                 value = jnp.where(jnp.isnan(value), jnp.broadcast_to(own, kind.shape), value)
-            u = jnp.ravel(kind.unconstrain(value))
+            values[name] = value
+        for name, kind in self.kinds.items():
+            u = jnp.ravel(kind.at(Namespace(values)).unconstrain(values[name]))
             parts.append(u if self._free[name].all() else u[np.flatnonzero(self._free[name])])
         x = jnp.concatenate(parts)
         # A start on a bound moves just inside it.
         inside = jnp.where(jnp.isinf(x), 5 * jnp.sign(x), jnp.clip(x, -200, 200))
         return jnp.where(jnp.isnan(x), 0, jnp.where(self.ends.logarithmic, inside, x))
+
+    def on_bound(self, estimate: Array, moved: Array, pinned: Array) -> Array:
+        named = list(map(self.entries.split, (estimate, moved, pinned)))
+        found = {n: kind.on_bound(*(each[n] for each in named)) for n, kind in self.kinds.items()}
+        return self.entries.join(found, jnp)
 
     def independent(self) -> np.ndarray:
         """The entries that are free and not determined by others: one for each dimension."""

@@ -71,6 +71,14 @@ class Task:
     kept: np.ndarray | None = None  # the rows of one data set that were not dropped
     dropped: int = 0
 
+    def __post_init__(self) -> None:
+        for name in self.parts[0].objective.unused.intersection(self.labels):
+            raise ModelError(
+                f"The model reads {columns.describe(name)} to no effect, as when it is compared "
+                f"with a label. The model sees codes: 0 for {self.labels[name][0]!r}, and so on in "
+                "sorted order. Compare with a code, or index with the column."
+            )
+
     @property
     def objective(self) -> Objective:
         return self.parts[0].objective
@@ -147,6 +155,7 @@ def read_arrays(
             raise unknown("column", weights, (name for name in raws if name != columns.ARRAY))
         found[WEIGHTS] = columns.read_all(raws, {weights: float})[weights]
     elif weights is not None:
+        columns.check_aligned({name: raws[name] for name, _ in layout} | {"weights": weights})
         found[WEIGHTS] = columns.read_all({"weights": weights}, {"weights": float})["weights"]
     return found
 

@@ -107,6 +107,13 @@ def _zero_wins(result: Array, *factors: Any) -> Any:
     return lax.select(jnp.broadcast_to(zero, result.shape), jnp.zeros_like(result), result)
 
 
+def _zero_beats_infinity(a: Any, b: Any) -> Any:
+    result = lax.mul(a, b)
+    if not jnp.issubdtype(result.dtype, jnp.floating):
+        return NotImplemented
+    return jnp.where(jnp.isnan(result) & (a == a) & (b == b), 0, result)
+
+
 def _of_array(function: Any) -> Any:
     return lambda x: function(jnp.asarray(x))
 
@@ -122,6 +129,8 @@ FAST: Rules = {
     "polygamma": _polygamma,
 }
 
+ZERO_LOG_ZERO: Rules = {**QUICK_TO_COMPILE, "mul": _zero_beats_infinity}
+
 _SAFE: Rules = {
     **QUICK_TO_COMPILE,
     "mul": lambda a, b: _zero_wins(lax.mul(a, b), a, b),
@@ -130,9 +139,9 @@ _SAFE: Rules = {
 
 
 def repaired(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which returns a value and then its derivatives, with 0 * inf = 0 in those.
+    """`function`, which returns a value and then its derivatives, with 0 * inf = 0.
 
-    The value is left alone: a NaN there marks parameters that the model does not allow.
+    In the derivatives 0 * NaN is 0 too. Not so in the value, where NaN marks parameters that the model does not allow.
     """
 
     def run(*args: Any) -> Any:
@@ -142,7 +151,7 @@ def repaired(function: Callable[..., Any]) -> Callable[..., Any]:
         steps = program.slice(program.outputs[:1], known)
         looped = program.downstream(i for s in steps if s.name == "scan" for i in s.outputs)
         plain = [i for step in steps for i in step.outputs if i not in looped]
-        known.update(zip(plain, program.run(plain, known, QUICK_TO_COMPILE), strict=True))
+        known.update(zip(plain, program.run(plain, known, ZERO_LOG_ZERO), strict=True))
         return program.finish(known, _SAFE)
 
     return run

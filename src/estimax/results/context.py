@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from estimax.errors import ModelError
+from estimax.errors import DataError, ModelError
 from estimax.model.batches import make_task
 from estimax.model.entries import Entries
 from estimax.model.model import Model
@@ -54,7 +54,17 @@ class Source:
 
     @classmethod
     def of(cls, task: Task) -> "Source":
-        return cls(task.request, task.labels, task.groups, task.model, lambda: task)
+        before = _fingerprint(task)
+
+        def fetch() -> Task:
+            if _fingerprint(task) != before:
+                raise DataError(
+                    "The data were changed in place after this result was made. Fit again, or "
+                    "pass the original values as data=."
+                )
+            return task
+
+        return cls(task.request, task.labels, task.groups, task.model, fetch)
 
     def member(self, index: int) -> "Source":
         fetch, request = self.fetch, self.request
@@ -87,3 +97,10 @@ class Source:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"model": None, "fetch": None}
+
+
+def _fingerprint(task: Task) -> int:
+    """Of all of a small data set, or of a sample of a large one, since results hold no copy."""
+    arrays = (a for part in task.parts for a in (*part.own.values(), *part.shared.values()))
+    plain = (a for a in arrays if type(a) is np.ndarray)
+    return hash(tuple(a.flat[:: a.size // 1000 + 1].tobytes() for a in plain))

@@ -12,7 +12,7 @@ from jax import Array, lax
 from estimax.solve import newton, nonsmooth, survey
 from estimax.solve.bounds import ends_reached
 from estimax.solve.frame import Frame, measure, probe
-from estimax.solve.status import Reason, Solution
+from estimax.solve.status import Reason, Solution, is_valid
 from estimax.solve.terrain import Terrain, coarseness, scatter, when
 from estimax.solve.verdict import Findings, has_collapsed, is_stationary, judge
 
@@ -25,6 +25,7 @@ class _Round(NamedTuple):
     budget: Array  # Newton steps left
     number: Array
     again: Array
+    blind: Array  # coordinates that have no effect here
 
 
 def settle(terrain: Terrain, origin: Array, x: Array) -> Solution:
@@ -33,8 +34,26 @@ def settle(terrain: Terrain, origin: Array, x: Array) -> Solution:
     impossible = jnp.asarray(Reason.IMPOSSIBLE, np.int32)
     nothing = Solution(x, zeros[0] - np.inf, jnp.diag(zeros), impossible, zeros > 0, zeros)
     budget = none + int(np.clip(2e9 / (terrain.size * len(x)), newton.QUICK_STEPS, 20_000))
-    first = _Round(nothing, jnp.eye(len(x)), budget, none, none == 0)
-    return lax.while_loop(lambda r: r.again, lambda r: _round(terrain, origin, r), first).solution
+
+    def attempt(
+        carry: tuple[Solution, Array, Array, Array],
+    ) -> tuple[Solution, Array, Array, Array]:
+        best, start, _, number = carry
+        first = _Round(
+            nothing._replace(x=start), jnp.eye(len(x)), budget, none, none == 0, zeros > 0
+        )
+        last = lax.while_loop(lambda r: r.again, lambda r: _round(terrain, origin, r), first)
+        found = last.solution
+        better = (number == 0) | (is_valid(found.reason) & (found.value > best.value + 1e-3))
+        # A location that never reached the data, as of an emptied mixture component, is put on
+        # the data for one more attempt, with whatever had run to its end set back.
+        lost = last.blind & ~terrain.ends.logarithmic
+        again = (number == 0) & jnp.any(lost) & (jnp.ptp(terrain.landmarks) > 0)
+        reset = jnp.where((found.side != 0) | last.blind, origin, found.x)
+        start = when(again, lambda: _best(terrain, _landed(terrain, reset, lost))[0], start)
+        return newton.choose(better, found, best), start, again, number + 1
+
+    return lax.while_loop(lambda carry: carry[2], attempt, (nothing, x, none == 0, none))[0]
 
 
 def _round(terrain: Terrain, origin: Array, last: _Round) -> _Round:
@@ -64,9 +83,12 @@ def _round(terrain: Terrain, origin: Array, last: _Round) -> _Round:
     look = jnp.any(doubtful) & ~collapsed & ~retry
     seen = when(look, lambda: survey.survey(terrain, x, frame, doubtful), survey.blank(x, frame))
     start_failed = ~jnp.isfinite(frame.value)
-    blind = look & stationary & free & (frame.stiffness < 1e-20)
+    blind = look & stationary & free & (frame.stiffness * (1 + x**2) < 1e-7)
     best = seen.x, jnp.where(start_failed, -np.inf, seen.value)
-    best = when(start_failed | jnp.any(blind), lambda: _leap(terrain, origin, blind, *best), best)
+    leap = when(
+        start_failed | jnp.any(blind), lambda: _best(terrain, scatter(origin, terrain.ends)), best
+    )
+    best = newton.choose(leap[1] > best[1], leap, best)
     base = jnp.where(start_failed, -np.inf, frame.value + coarseness(frame.value))
     higher = best[1] > base + jnp.where(stationary, 1e-6, 1e-8)
 
@@ -91,21 +113,18 @@ def _round(terrain: Terrain, origin: Array, last: _Round) -> _Round:
     flat = (frame.sign == 0) & (frame.stiffness > 0)
     whitened = jnp.where(flat, 0, frame.axes)
     basis = jnp.where(frame.skewed & ~higher, whitened, jnp.diag((free | higher) * 1.0))
-    return _Round(solution, basis, jnp.maximum(budget, 0), last.number + 1, again)
+    return _Round(solution, basis, jnp.maximum(budget, 0), last.number + 1, again, blind)
 
 
-def _leap(
-    terrain: Terrain, origin: Array, blind: Array, x: Array, value: Array
-) -> tuple[Array, Array]:
-    """The best of points far and wide, and of those that put a `blind` location on the data."""
-    moved = np.random.default_rng(0).random((len(terrain.landmarks), len(x))) < 0.7
-    landed = jnp.where(
-        moved & blind & ~terrain.ends.logarithmic, terrain.landmarks[:, None], origin
-    )
-    points = jnp.vstack([scatter(origin, terrain.ends), landed])
+def _landed(terrain: Terrain, x: Array, lost: Array) -> Array:
+    """Points that put most of the `lost` coordinates on one of the data's values."""
+    moved = np.random.default_rng(0).random((len(terrain.landmarks), len(x))) < 0.8
+    return jnp.where(moved & lost, terrain.landmarks[:, None], x)
+
+
+def _best(terrain: Terrain, points: Array) -> tuple[Array, Array]:
     values = terrain.values(points)
-    best = jnp.argmax(values)
-    return newton.choose(values[best] > value, (points[best], values[best]), (x, value))
+    return points[jnp.argmax(values)], jnp.max(values)
 
 
 def _polish(

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from estimax.program.derivatives import Quadratic, along_line, expand
-from estimax.program.rules import repaired
+from estimax.program.flat import rewrite
+from estimax.program.rules import ZERO_LOG_ZERO, repaired
 from estimax.solve.status import Ends
 
 
@@ -33,7 +34,7 @@ class Terrain:
 
     def values(self, points: Array) -> Array:
         """The value at each point, with minus infinity for any that is not finite."""
-        return finite_or_worst(self._map(self.function, points))
+        return finite_or_worst(self._map(rewrite(self.function, ZERO_LOG_ZERO), points))
 
     def lines(self, x: Array, directions: Array, steps: Any, wanted: Array, order: int = 1) -> Any:
         """The value and `order` derivatives along each `wanted` direction, at each of the steps."""

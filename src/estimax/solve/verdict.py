@@ -64,7 +64,7 @@ def judge(terrain: Terrain, origin: Array, x: Array, findings: Findings) -> Solu
         (~jnp.isfinite(frame.value), Reason.IMPOSSIBLE, x != x),
         (has_collapsed(terrain, x, frame) | drowned, Reason.UNBOUNDED, ran),
         (jnp.any(frame.broken) & ~verified, Reason.NAN_DERIVATIVE, frame.broken),
-        (levelled & jnp.any(open_ended & never_moved), Reason.PLATEAU, open_ended),
+        (levelled & jnp.all(~open_ended | never_moved), Reason.PLATEAU, open_ended),
         (levelled, Reason.ASYMPTOTE, open_ended | at_infinity),
         (best & jnp.any(seen.jump), Reason.JUMPS, moved_by(seen.jump)),
         (~stationary & ~verified, Reason.STALLED, moved_by(frame.slopes**2 > 1e-8)),
