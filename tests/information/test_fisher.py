@@ -6,7 +6,7 @@ import pytest
 import scipy.special
 import scipy.stats
 from jax.scipy import stats
-from support import GAMMA, LINE, NORMAL, close, compilations, reals
+from support import GAMMA, LINE, NORMAL, close, compilations, flagged, reals
 
 import estimax as ex
 
@@ -128,6 +128,11 @@ def test_nuisance_parameters_functions_and_designs():
         assert not (number and seen)
 
 
+def test_n_counts_rows_that_differ_by_their_position():
+    trend = ex.Model(lambda p, y: dist.Normal(p.b * jnp.arange(len(y))), reals("b"), observed=True)
+    close(ex.fisher_information(trend, {"b": 1.0}, n=4).matrix, [[14]])
+
+
 def test_the_bound_is_differentiable_in_the_design():
     def variance(x):
         return ex.cramer_rao(LINE, TRUTH, {"x": x}, of="b").cov[0, 0]
@@ -155,6 +160,10 @@ def test_a_moving_support_has_no_bound():
         with pytest.warns(ex.FitWarning, match="support moves with theta.*no Cramér-Rao bound"):
             found = ex.cramer_rao(model, {"theta": 3.7}, [0.9, 3.6, 2.2], kind=kind)
         assert np.isnan(found.stderr.theta)
+    y = [0.9, 3.7, 2.2, 1.4, 3.1]
+    fit = flagged(ex.Status.NOT_SMOOTH, bare, y, init={"theta": 5})
+    with pytest.warns(ex.FitWarning, match="no Cramér-Rao bound"):
+        assert np.isnan(ex.cramer_rao(fit, kind="observed").stderr.theta)
 
 
 def test_an_unnormalised_density_is_reported():

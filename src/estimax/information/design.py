@@ -124,33 +124,40 @@ def native(raws: Mapping[str, Any]) -> dict[str, Any]:
     return dict(raws)
 
 
+def rows_are_alike(model: Model) -> bool:
+    """Whether, without covariates, one row stands for all. It does not if a trend counts them."""
+    if model.observed is None or model.simulate is not None:
+        return model.simulate is None
+    return model.cached("alike", lambda: _shapes(model, {}, 1) == _shapes(model, {}, 2))
+
+
+def _shapes(model: Model, raws: Mapping[str, Any], rows: int) -> tuple[tuple[int, ...], ...]:
+    """The distribution's batch and event shapes, given this many observed values."""
+    name, seen = observed_column(model), []
+
+    def trace(view: Any) -> None:
+        p = Namespace({name: jnp.ones(shape) for name, shape in model.entries.shapes})
+        if name != ARRAY:
+            view[name]  # a layout needs at least one column that is read
+        if not isinstance(found := model.log_density(p, view), dist.Distribution):
+            model.terms(p, view)  # which says what is wrong
+        seen.append((found.batch_shape, found.event_shape))
+
+    discover(trace, {**raws, name: np.full(rows, _STAND_IN)}, lambda _: False)
+    return seen[-1]
+
+
 def _shape(model: Model, raws: Mapping[str, Any], n: int | None) -> tuple[int, ...]:
     """That of the observed values: the distribution's own, with rows added if it has none."""
     if model.observed is None:
         return (n or 1,)
-    name = observed_column(model)
-
-    def shapes_for(rows: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        seen = []
-
-        def trace(view: Any) -> None:
-            p = Namespace({name: jnp.ones(shape) for name, shape in model.entries.shapes})
-            if name != ARRAY:
-                view[name]  # a layout needs at least one column that is read
-            if not isinstance(found := model.log_density(p, view), dist.Distribution):
-                model.terms(p, view)  # which says what is wrong
-            seen.append((found.batch_shape, found.event_shape))
-
-        discover(trace, {**raws, name: np.full(rows, _STAND_IN)}, lambda _: False)
-        return seen[-1]
-
     lengths = [shape[0] for name in raws if name != ARRAY and (shape := _known(name, raws[name]))]
     rows = max(lengths, key=lengths.count) if lengths else n or 1
-    batch, event = shapes_for(rows)
+    batch, event = _shapes(model, raws, rows)
     if lengths:
         has_rows = bool(batch) and batch[0] in lengths
     else:
-        has_rows = bool(batch) and (n is None or shapes_for(rows + 1)[0] != batch)
+        has_rows = bool(batch) and (n is None or _shapes(model, raws, rows + 1)[0] != batch)
     return batch + event if has_rows else (rows, *batch, *event)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from estimax.errors import DataError, ModelError, check_choice, check_count, listed, warn
 from estimax.execute.devices import is_traced
 from estimax.information import kernels
-from estimax.information.design import Fixed, check_values, design
+from estimax.information.design import Fixed, check_values, design, rows_are_alike
 from estimax.information.kernels import Measured, MonteCarlo
 from estimax.information.synthetic import draw_data
 from estimax.model import simulation
@@ -139,9 +139,8 @@ def subject(
     if data is None and kind == "expected" and isinstance(model, Model):
         if model.observed is model.support is model.simulate is None:
             raise simulation.refusal(model, "The expected information", _INSTEAD)
-        if model.simulate is not None or n is None:
+        if n is None or not rows_are_alike(model):
             return design(model, params, None, n, fixed)[0], None, None
-    # One row stands for all when they are alike.
     task, seen = design(model, params, data, 1 if data is None else None, fixed)
     if kind != "expected" and not seen:
         raise DataError(f'kind="{kind}" needs data with observed values. Use kind="expected".')
