@@ -200,6 +200,10 @@ def test_wrong_calls_name_the_remedy():
 def test_simulation_follows_the_model():
     y = ex.simulate(SHAPED, {"a": 0.7, "scale": 30.0}, n=20_000, seed=1)
     assert scipy.stats.kstest(y, scipy.stats.gamma(0.7, scale=30).cdf).pvalue > 0.01
+    student = family(lambda p: dist.StudentT(p.df, 1.0, 2.0), df=ex.Positive())
+    for df in (0.8, 4.0):
+        y = ex.simulate(student, {"df": df}, n=20_000)
+        assert scipy.stats.kstest(y, scipy.stats.t(df, 1, 2).cdf).pvalue > 0.01
     x = np.array([0.0, 1, 2, 5])
     many = ex.simulate(LINE, TRUTH, {"x": x}, replications=4000)
     close(many["y"].mean(axis=0), 1 + 2 * x, atol=4 * 0.5 / np.sqrt(4000))

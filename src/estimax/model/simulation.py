@@ -7,6 +7,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
@@ -133,6 +134,8 @@ def sampler(objective: Objective, p: Namespace, inputs: Inputs) -> Sampler:
     found = distribution(objective, p, inputs)
 
     def draw(key: Array) -> Inputs:
+        if type(inner := unwrapped(found)).sample is dist.StudentT.sample:
+            return {name: _student(inner, key, found.shape())}
         try:
             return {name: found.sample(key)}
         except NotImplementedError:
@@ -140,6 +143,13 @@ def sampler(objective: Objective, p: Namespace, inputs: Inputs) -> Sampler:
             raise ModelError(f"{kind} cannot be sampled. Give the model simulate=.") from None
 
     return draw
+
+
+def _student(t: Any, key: Array, shape: tuple[int, ...]) -> Array:
+    """By the polar method. NumPyro's goes through a gamma sampler that takes seconds to compile."""
+    u, v = jax.random.uniform(key, (2, *shape))
+    radius = jnp.sqrt(t.df * jnp.expm1(-2 / t.df * jnp.log1p(-u)))
+    return t.loc + t.scale * radius * jnp.cos(2 * np.pi * v)
 
 
 def as_floats(drawn: Inputs) -> Inputs:
