@@ -87,14 +87,19 @@ def nutpie_rate(folder, name, case):
     model = pymc_posteriors.build(name, case.data, posteriors.raw_data(folder, name))
     compiled, names = nutpie.compile_pymc_model(model), [rv.name for rv in model.free_RVs]
 
-    def sample(seed, adaptation):
+    def sample(seed, low_rank):
         found = nutpie.sample(
-            compiled, chains=4, draws=1000, seed=seed, progress_bar=False, adaptation=adaptation
+            compiled,
+            chains=4,
+            draws=1000,
+            seed=seed,
+            progress_bar=False,
+            low_rank_modified_mass_matrix=low_rank,
         )
         return least_ess({key: found.posterior[key].values for key in names})
 
-    sample(0, "diag")
-    return max(rate(lambda seed, a=a: sample(seed, a), [1, 2, 3]) for a in ("diag", "low_rank"))
+    sample(0, False)
+    return max(rate(lambda seed, a=a: sample(seed, a), [1, 2, 3]) for a in (False, True))
 
 
 def batch():

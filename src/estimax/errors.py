@@ -32,7 +32,9 @@ def unknown(noun: str, name: Any, valid: Iterable[Any]) -> UnknownNameError:
     names = [str(each) for each in valid]
     close = difflib.get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    return UnknownNameError(f"There is no {noun} {name!r}.{hint} Choose from: {listed(names, 20)}.")
+    return UnknownNameError(
+        f"There is no {noun} {name!r}.{hint} Choose from: {listed((n if n == n.strip() else repr(n) for n in names), 20)}."
+    )
 
 
 def check_choice(option: str, value: Any, valid: Iterable[Any]) -> None:

@@ -155,3 +155,10 @@ def test_data_changed_in_place_are_noticed():
     y[3] = 0
     with pytest.raises(ex.DataError, match="changed in place"):
         ex.interval(fit, "mu")
+
+
+def test_untidy_labels():
+    spaced = [" " * (i % 2) + label for i, label in enumerate(LABELS)]
+    close(ex.mle(GROUPS, {"y": Y, "g": spaced}).params.m, [Y[X == 0].mean(), Y[X == 1].mean()])
+    with pytest.raises(ex.DataError, match="3 labels: 'Control', 'control', 'treated'"):
+        ex.mle(GROUPS, {"y": Y, "g": ["Control", *LABELS[1:]]})

@@ -125,7 +125,7 @@ def maximise(task: Task, settings: Settings) -> Fit:
 def raise_for_data(task: Task, report: Report) -> None:
     objective, reason = task.objective, report.reason
     if reason == Reason.BAD_VALUES:
-        raise diagnose.bad_values(objective, task.arrays, task.kept)
+        raise diagnose.bad_values(objective, task.arrays, task.kept, task.labels)
     if reason == Reason.IMPOSSIBLE or (
         reason == Reason.UNDECIDED and not np.isfinite(report.value)
     ):

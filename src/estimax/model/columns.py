@@ -1,6 +1,7 @@
 """Data as people hold it, turned into arrays of numbers one column at a time."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -242,8 +243,16 @@ def in_order(labels: set[Any]) -> tuple[Any, ...]:
 
 
 def _coded(array: np.ndarray, labels: set[Any], text: bool) -> Column:
-    ordered = in_order(labels)
-    return Column(_looked_up(array, {label: i for i, label in enumerate(ordered)}), ordered, text)
+    """Text that differs only in surrounding spaces, or in how an accent is encoded, is alike."""
+    tidy = {
+        label: unicodedata.normalize("NFC", label.strip())
+        if text and isinstance(label, str)
+        else label
+        for label in labels
+    }
+    ordered = in_order(set(tidy.values()))
+    codes = {label: i for i, label in enumerate(ordered)}
+    return Column(_looked_up(array, {label: codes[tidy[label]] for label in labels}), ordered, text)
 
 
 def _looked_up(array: np.ndarray, table: Mapping[Any, Any]) -> np.ndarray:

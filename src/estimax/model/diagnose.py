@@ -18,7 +18,9 @@ def _rows(flags: Any) -> np.ndarray:
     return np.flatnonzero(flags.reshape(len(flags), -1).any(axis=1))
 
 
-def bad_values(objective: Objective, inputs: Inputs, numbering: Any = None) -> DataError:
+def bad_values(
+    objective: Objective, inputs: Inputs, numbering: Any = None, labels: Any = ()
+) -> DataError:
     """`numbering` gives the users' own number for each row, if some were dropped."""
     inputs = {name: np.asarray(values, float) for name, values in inputs.items()}
 
@@ -51,6 +53,13 @@ def bad_values(objective: Objective, inputs: Inputs, numbering: Any = None) -> D
     if match is None:
         return DataError(f"An index is out of range: {found}")
     index, length = int(match[1]), int(match[2])
+    for name in labels:
+        if len(labels[name]) > length and (inputs[name] == index).any():
+            return DataError(
+                f"The model uses index {index} on an axis of length {length}, because "
+                f"{describe(name)} has {len(labels[name])} labels: {listed(map(repr, labels[name]))}. "
+                "Correct any misspelt label, or lengthen the parameter."
+            )
     places = [
         f"{describe(name)}, {named(name, inputs[name] == index)}"
         for name, kind in objective.form.layout
