@@ -4,7 +4,6 @@ Run `python benchmarks/families.py`, or name some parts: families, regressions, 
 """
 
 import sys
-import time
 import warnings
 
 import numpy as np
@@ -181,10 +180,6 @@ def em(n=10**6, d=5, k=8, steps=4):
             seconds(lambda run=run: run(1 + steps)),
         )
         row(name, 1e3 * (long - short) / steps, f"{value:.10f}")
-    began = time.perf_counter()
-    fit = ex.em(model, y)
-    took = time.perf_counter() - began
-    print(f"\nA whole first `ex.em`, with restarts and errors: {took:.1f} s, {fit.status.name}.")
 
 
 def herds(count):
