@@ -1,4 +1,4 @@
-"""Every verb's first and repeat call, on a small and a large table; and whether memory stays flat."""
+"""Every verb's first and repeat call, on a small and a large table; and memory growth."""
 
 import gc
 import warnings

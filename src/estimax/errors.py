@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
+_MOST_FOR_HESSIAN = 15_000  # a few copies of this matrix fill 8 GB
+
 
 class DataError(ValueError):
     """The data cannot be used with this model."""
@@ -32,9 +34,8 @@ def unknown(noun: str, name: Any, valid: Iterable[Any]) -> UnknownNameError:
     names = [str(each) for each in valid]
     close = difflib.get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    return UnknownNameError(
-        f"There is no {noun} {name!r}.{hint} Choose from: {listed((n if n == n.strip() else repr(n) for n in names), 20)}."
-    )
+    choices = listed((each if each == each.strip() else repr(each) for each in names), 20)
+    return UnknownNameError(f"There is no {noun} {name!r}.{hint} Choose from: {choices}.")
 
 
 def check_choice(option: str, value: Any, valid: Iterable[Any]) -> None:
@@ -48,6 +49,15 @@ def check_count(option: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise ModelError(f"{option} must be an integer of at least {least}, not {value!r}.")
     return int(value)
+
+
+def check_dense(size: int) -> None:
+    if size > _MOST_FOR_HESSIAN:
+        raise ModelError(
+            f"A dense Hessian of {size:,} parameters would take {8e-9 * size**2:,.0f} GB; the "
+            f"limit is {_MOST_FOR_HESSIAN:,}. The default method (L-BFGS) needs none. "
+            "For errors, use ex.sample or ex.variational, or hold most parameters with fixed=."
+        )
 
 
 def check_level(level: float) -> None:

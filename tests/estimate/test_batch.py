@@ -188,8 +188,10 @@ y = np.random.default_rng(0).normal(size=(20_000, 10))
 def test_every_device_is_used():
     code = """
 seen = []
-jax.monitoring.register_event_duration_secs_listener(
-    lambda event, _, **more: "backend_compile" in event and seen.append(jax.config.jax_default_device))
+def listen(event, duration, **more):
+    if "backend_compile" in event:
+        seen.append(jax.config.jax_default_device)
+jax.monitoring.register_event_duration_secs_listener(listen)
 assert np.allclose(ex.mle(model, y, batch=True).params.m, y.mean(axis=1))
 assert set(seen) >= set(jax.devices()) and jax.device_count() == 3
 assert np.isclose(ex.mle(model, y.ravel()).params.m, y.mean())
@@ -200,7 +202,8 @@ assert np.isclose(ex.mle(model, y.ravel()).params.m, y.mean())
 
 
 def test_without_64_bit_mode_spoiled_data_are_refused():
-    code = "assert np.isclose(ex.mle(model, y[0]).params.m, y[0].mean(), atol=1e-5)\nex.mle(model, y[0] + 1e9)"
+    code = "assert np.isclose(ex.mle(model, y[0]).params.m, y[0].mean(), atol=1e-5)\n"
+    code += "ex.mle(model, y[0] + 1e9)"
     assert "single precision would blur" in run(SCRIPT + code, JAX_ENABLE_X64="0").stderr
 
 

@@ -91,7 +91,7 @@ def test_many_parameters_get_a_verdict():
 def test_a_dense_hessian_that_cannot_fit_is_refused():
     model = ex.Model(lambda p, y: stats.norm.logpdf(y, p.m), {"m": ex.Real(shape=200_000)})
     y = np.linspace(0, 1, 200_000)
-    with pytest.raises(ex.ModelError, match="320 GB.*L-BFGS"):
+    with pytest.raises(ex.ModelError, match=r"320 GB.*L-BFGS"):
         ex.mle(model, y, method="newton")
     fit = ex.mle(model, y)
     close(fit.params.m, y, atol=1e-6)

@@ -79,7 +79,7 @@ def test_flags_stay_logical_and_integers_do_not_overflow():
         (pd.Series(NOISE["when"]), "column 'y' holds Datetime"),
         (
             Y[:5],
-            r"'x' has shape \(8,\).*'y' has shape \(5,\)|'y' has shape \(5,\).*'x' has shape \(8,\)",
+            r"'x' has shape \(8,\).*'y' has shape \(5,\)",
         ),
         ([], "empty"),
     ],

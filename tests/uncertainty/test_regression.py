@@ -57,7 +57,8 @@ def test_clusters_are_checked():
     with pytest.raises(ex.DataError, match="one cluster"):
         ex.robust(fit, cluster=0 * GROUP)
     close(
-        ex.robust(fit, cluster="g", data=DATA | {"g": GROUP}).cov, ex.robust(fit, cluster=GROUP).cov
+        ex.robust(ex.mle(fit.model, DATA | {"g": GROUP}), cluster="g").cov,
+        ex.robust(fit, cluster=GROUP).cov,
     )
 
 

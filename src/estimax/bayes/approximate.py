@@ -15,7 +15,7 @@ from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
 from estimax.bayes.metric import root_of
 from estimax.bayes.modes import MOST_DENSE, Modes, find_modes, heaviest, missed_mode
 from estimax.bayes.sampling import conclude, posterior_task
-from estimax.errors import ModelError, check_choice, check_count
+from estimax.errors import ModelError, check_choice, check_count, check_dense
 from estimax.estimate import kernels
 from estimax.estimate.engine import Settings, maximise
 from estimax.model.members import map_members
@@ -103,7 +103,7 @@ def gaussian_at_mode(
     x, cov, log_mass = heaviest(modes, stay)
     peaked = np.isfinite(log_mass)
     if x.shape[1] > MOST_DENSE:
-        kernels.check_dense(x.shape[1])
+        check_dense(x.shape[1])
         report = maximise(task, Settings()).report
         x = np.atleast_2d(report.x)
         cov = _for_members(task, kernels.covariance, (x,))

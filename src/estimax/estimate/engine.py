@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from estimax.errors import DataError, ModelError, check_choice, check_count, listed, warn
+from estimax.errors import (
+    DataError,
+    ModelError,
+    check_choice,
+    check_count,
+    check_dense,
+    listed,
+    warn,
+)
 from estimax.estimate import kernels, multistart, stochastic, traced
 from estimax.estimate.batch import fit_batch
 from estimax.estimate.precision import refuse_spoiled
@@ -63,7 +71,7 @@ class Settings(NamedTuple):
         if self.single and is_traced():
             raise ModelError("dtype= cannot change precision inside jit, vmap or grad.")
         if self.method == "newton":
-            kernels.check_dense(task.model.entries.size)
+            check_dense(task.model.entries.size)
 
     @property
     def single(self) -> bool:
@@ -178,7 +186,7 @@ def _scattered(task: Task, first: Report, seed: Seed, number: int) -> Task:
 
 def _covariance(fit: Fit) -> Any:
     """The covariance that L-BFGS left until it was asked for."""
-    kernels.check_dense(fit.outline.entries.size)
+    check_dense(fit.outline.entries.size)
     if fit.batched:
         return np.stack([member.cov for member in fit])
     if fit.source.fetch is None:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from estimax.errors import ModelError
 from estimax.execute.devices import has_doubles
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
 from estimax.program.derivatives import Quadratic, expand, expand_forward, expand_scalars
@@ -23,16 +22,6 @@ from estimax.solve.whiten import invert
 
 MOST_FOR_NEWTON = 200  # beyond this many parameters, L-BFGS
 _MOST_FOR_DIAGNOSIS = 1000  # beyond this many, no dense Hessian unless it is asked for
-_MOST_FOR_HESSIAN = 15_000  # a few copies of this matrix fill 8 GB
-
-
-def check_dense(size: int) -> None:
-    if size > _MOST_FOR_HESSIAN:
-        raise ModelError(
-            f"A dense Hessian of {size:,} parameters would take {8e-9 * size**2:,.0f} GB; the "
-            f"limit is {_MOST_FOR_HESSIAN:,}. The default method (L-BFGS) needs none. "
-            "For errors, use ex.sample or ex.variational, or hold most parameters with fixed=."
-        )
 
 
 def can_diagnose(objective: Objective) -> bool:

@@ -7,7 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from estimax.errors import DataError, ModelError, check_choice, check_count, listed, warn
+from estimax.errors import (
+    DataError,
+    ModelError,
+    check_choice,
+    check_count,
+    check_dense,
+    listed,
+    warn,
+)
 from estimax.execute.devices import is_traced
 from estimax.information import kernels
 from estimax.information.design import Fixed, check_values, design, rows_are_alike
@@ -26,7 +34,6 @@ from estimax.report.table import Table, Tabular
 from estimax.results.fit import Fit, array_module
 from estimax.solve.status import Reason, Status, status_of
 
-_MOST_FOR_MATRIX = 15_000  # a few copies of this matrix fill 8 GB
 _INSTEAD = 'Or use kind="observed" with data.'
 _EXACT = {"observed": kernels.observed, "score": kernels.outer_product}
 _EXACT |= {"closed form": kernels.closed_form, "sum": kernels.quadrature}
@@ -168,12 +175,7 @@ def measure(
     labels = tuple(np.array(task.model.entries.labels)[objective.space.independent()].tolist())
     if not labels:
         raise ModelError("Every parameter is fixed, so there is nothing to be informed about.")
-    if len(labels) > _MOST_FOR_MATRIX:
-        raise ModelError(
-            f"The information of {len(labels):,} parameters would take "
-            f"{8e-9 * len(labels) ** 2:,.0f} GB; the limit is {_MOST_FOR_MATRIX:,}. Hold most "
-            "of them with fixed=."
-        )
+    check_dense(len(labels))
     method = kind
     if kind == "score":
         require_terms(objective, 'kind="score"')

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -177,7 +177,7 @@ def _stacked(model: Model, data: Any, request: Request) -> Task:
                 -1, *values.shape[2:]
             )
         parts = builder.ragged(long, np.full(count, n), members, own, shared)
-    return builder.task(parts, count, labels_of(found))
+    return replace(builder.task(parts, count, labels_of(found)), data=data)
 
 
 def _grouped(model: Model, data: Any, request: Request) -> Task:

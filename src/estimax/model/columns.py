@@ -112,7 +112,7 @@ def _as_quantity(name: str, column: Column) -> Column:
     """A labelled column that the model does arithmetic on. Categories that are numbers count as
     those numbers, and declared categories that are words as their codes."""
     labels = column.labels or ()
-    numbers = list(map(_number, labels))
+    numbers: Any = list(map(_number, labels))
     if None not in numbers:
         gaps = np.isnan(column.values)
         return Column(

@@ -70,6 +70,7 @@ class Task:
     groups: Mapping[str, np.ndarray] = field(default_factory=dict)  # each member's `by` values
     kept: np.ndarray | None = None  # the rows of one data set that were not dropped
     dropped: int = 0
+    data: Any = None  # as it was given, for columns that the model does not read
 
     def __post_init__(self) -> None:
         for name in self.parts[0].objective.unused.intersection(self.labels):
@@ -196,4 +197,4 @@ def single(model: Model, data: Any, request: Request, labels: Any = None) -> Tas
         arrays |= {name: np.asarray(arrays[name])[kept] for name in names}
         objective = bind(model, form, arrays, request)
     part = Part(objective, {}, arrays, np.zeros(1, int))
-    return Task(request, (part,), None, labels_of(found), kept=kept, dropped=dropped)
+    return Task(request, (part,), None, labels_of(found), kept=kept, dropped=dropped, data=data)

@@ -127,6 +127,7 @@ def _curve(
     smooth = curve or (covariates == [x] and x not in task.labels)
     order = np.argsort(places)
     grid = np.linspace(places.min(), places.max(), _POINTS) if smooth else places[order]
+    band: tuple[Any, ...]
     if curve:
         found = derive(fit, lambda p: curve(p, grid))
         half = two_sided(level) * found.stderr

@@ -141,7 +141,8 @@ _SAFE: Rules = {
 def repaired(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, which returns a value and then its derivatives, with 0 * inf = 0.
 
-    In the derivatives 0 * NaN is 0 too. Not so in the value, where NaN marks parameters that the model does not allow.
+    In the derivatives 0 * NaN is 0 too. Not so in the value, where NaN marks parameters
+    that the model does not allow.
     """
 
     def run(*args: Any) -> Any:

@@ -26,7 +26,7 @@ _TEXTS = {
     ),
     Reason.CLIFF: (
         "The maximum lies at a cliff in {names}, as when the support moves with a parameter. The "
-        "estimate is valid, but there are no standard errors and no Cramér-Rao bound. Use ex.sample."
+        "estimate is valid, but has no standard errors and no Cramér-Rao bound. Use ex.sample."
     ),
     Reason.UNDECIDED: (
         "No maximum could be confirmed, and the full diagnosis needs 64-bit mode and at most "

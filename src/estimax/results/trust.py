@@ -51,7 +51,7 @@ def explain(checks: Checks, labels: Sequence[str]) -> str:
     )
     texts = {
         Trouble.BAD_DATA: (
-            "the data hold a missing, infinite or impossible value. Run this data set alone to see where."
+            "the data hold a missing, infinite or impossible value. Run them alone to see where."
         ),
         Trouble.NO_MODE: "the density has no well-defined mode to approximate. Use ex.sample.",
         Trouble.DRIFT: (

@@ -143,7 +143,7 @@ def bootstrap(
     elif kind == "blocks":
         found = _run(task, _blocks(task, block, rng), count, wanted, settings)
     else:
-        units = _Units(task, None if cluster is None else cluster_codes(task, cluster, data), rng)
+        units = _Units(task, None if cluster is None else cluster_codes(task, cluster), rng)
         found = _run(task, units.resampled, count, wanted, settings)
         acceleration = units.acceleration(wanted)
 

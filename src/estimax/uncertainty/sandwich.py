@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from estimax.errors import DataError, ModelError, check_count, warn
+from estimax.errors import DataError, ModelError, check_count, check_dense, unknown, warn
 from estimax.estimate import kernels
 from estimax.execute.devices import is_traced
 from estimax.model import columns
@@ -46,7 +46,7 @@ def robust(
         correction: Whether to multiply by `G / (G - 1) * (n - 1) / (n - k)`, for `G` clusters or
             rows and `k` free dimensions. By default for clusters only, as statsmodels does.
         model: For a pickled fit.
-        data: For a pickled fit, or for a `cluster` column that the model does not read.
+        data: For a pickled fit.
     """
     if not isinstance(fit, Fit):
         raise ModelError(f"ex.robust needs a fit, not {type(fit).__name__}.")
@@ -54,7 +54,7 @@ def robust(
         raise ModelError("Give cluster= or lags=, not both.")
     task = fit.task(model, data)
     require_terms(task.objective, "A sandwich covariance")
-    kernels.check_dense(fit.outline.entries.size)
+    check_dense(fit.outline.entries.size)
     note, codes = "Errors are robust to a wrong model.", None
     if lags is not None:
         lags, note = (
@@ -64,7 +64,7 @@ def robust(
         if task.request.weighting == "frequency" or lags >= task.objective.n_terms:
             raise ModelError("lags= needs more rows than lags, in order, and no frequency weights.")
     if cluster is not None:
-        codes = cluster_codes(task, cluster, data)
+        codes = cluster_codes(task, cluster)
         note = f"Errors allow for dependence within {codes.max() + 1:,} clusters."
     sandwich = _Sandwich(lags or 0, cluster is not None if correction is None else correction)
     cov = map_members(task, sandwich, (fit.report.x,), (codes,))
@@ -82,7 +82,7 @@ def robust(
     )
 
 
-def cluster_codes(task: Task, cluster: Any, data: Any) -> np.ndarray:
+def cluster_codes(task: Task, cluster: Any) -> np.ndarray:
     """The cluster of each term, numbered from zero."""
     objective, name, kept = task.objective, "cluster", task.kept
     if task.count is not None and (
@@ -90,13 +90,10 @@ def cluster_codes(task: Task, cluster: Any, data: Any) -> np.ndarray:
     ):
         raise ModelError("cluster= needs the members of a batch to have the same rows.")
     if isinstance(cluster, str):
-        name, raws = cluster, {} if data is None else columns.split(data)
-        if name not in raws and name not in task.arrays:
-            raise DataError(
-                f"The fit keeps only the columns that its model reads, and {name!r} is not one. "
-                f"Pass the column itself, as in cluster=data[{name!r}]."
-            )
-        cluster, kept = (raws[name], kept) if name in raws else (task.arrays[name], None)
+        name, raws = cluster, {} if task.data is None else columns.split(task.data)
+        if name not in raws:
+            raise unknown("column", name, (each for each in raws if each != columns.ARRAY))
+        cluster = raws[name]
     codes = columns.groups(name, cluster)[1]
     if kept is not None and len(codes) == objective.n_rows + task.dropped:
         codes = codes[kept]
