@@ -88,18 +88,13 @@ def nutpie_rate(folder, name, case):
     compiled, names = nutpie.compile_pymc_model(model), [rv.name for rv in model.free_RVs]
 
     def sample(seed, low_rank):
-        found = nutpie.sample(
-            compiled,
-            chains=4,
-            draws=1000,
-            seed=seed,
-            progress_bar=False,
-            low_rank_modified_mass_matrix=low_rank,
-        )
+        options = {"low_rank_modified_mass_matrix": low_rank, "progress_bar": False}
+        found = nutpie.sample(compiled, chains=4, draws=1000, seed=seed, **options)
         return least_ess({key: found.posterior[key].values for key in names})
 
-    sample(0, False)
-    return max(rate(lambda seed, a=a: sample(seed, a), [1, 2, 3]) for a in (False, True))
+    nutpie.sample(compiled, chains=1, draws=10, tune=10, progress_bar=False)
+    best = max((False, True), key=lambda low_rank: rate(lambda seed: sample(seed, low_rank), [0]))
+    return rate(lambda seed: sample(seed, best), [1, 2, 3])
 
 
 def batch():

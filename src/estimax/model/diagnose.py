@@ -58,7 +58,8 @@ def bad_values(
             return DataError(
                 f"The model uses index {index} on an axis of length {length}, because "
                 f"{describe(name)} has {len(labels[name])} labels: "
-                f"{listed(map(repr, labels[name]))}. Correct any misspelt label, or lengthen the parameter."
+                f"{listed(map(repr, labels[name]))}. Correct any misspelt label, or "
+                "lengthen the parameter."
             )
     places = [
         f"{describe(name)}, {named(name, inputs[name] == index)}"
