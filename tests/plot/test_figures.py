@@ -29,9 +29,7 @@ def test_curve_and_residuals():
         ax = ex.plot.fit(fit, **options)
         grid, mean = line(ax, "fit")
         close(mean, np.polyval(coefficients, grid))
-        close(
-            ax.child_axes[0].lines[1].get_ydata(), Y + x - np.polyval(coefficients, x), atol=1e-8
-        )
+        close(ax.child_axes[0].lines[1].get_ydata(), Y + x - np.polyval(coefficients, x), atol=1e-8)
 
 
 def test_profile_and_contour():

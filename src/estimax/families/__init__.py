@@ -1,6 +1,5 @@
 """Ready-made models, the blocks that combine them, and methods for latent variables."""
 
-# ruff: noqa: F401
 from estimax.families.adapter import from_distribution
 from estimax.families.continuous import (
     beta,
@@ -32,5 +31,39 @@ from estimax.families.regressions import (
 from estimax.families.shapes import normalized
 from estimax.families.simultaneous import joint
 
-# Only the verbs: the family `laplace` must not hide the approximation `ex.laplace`.
-__all__ = ["em", "joint", "marginalize"]
+__all__ = [
+    "MixtureFit",
+    "bernoulli",
+    "beta",
+    "binned",
+    "binomial",
+    "categorical",
+    "censored",
+    "em",
+    "exponential",
+    "extended",
+    "from_distribution",
+    "gamma",
+    "generalized_extreme_value",
+    "joint",
+    "laplace",
+    "linear_regression",
+    "log_normal",
+    "logistic_regression",
+    "marginalize",
+    "mixture",
+    "multinomial_regression",
+    "multivariate_normal",
+    "negative_binomial",
+    "negative_binomial_regression",
+    "normal",
+    "normalized",
+    "poisson",
+    "poisson_regression",
+    "random_effects",
+    "regression",
+    "student_t",
+    "truncated",
+    "weibull",
+    "zero_inflated",
+]
