@@ -1,6 +1,7 @@
 """One large data set, or many parameters, beside the usual tool for each."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -67,8 +68,8 @@ def peak(rng):
     )
 
 
-def ratings(rng, size=2000, games=100_000):
-    """Bradley-Terry strengths with a ridge, from players who play very unequal numbers of games."""
+def ratings(rng, size=2000, games=100_000, **options):
+    """Bradley-Terry strengths with a ridge, from very unequal numbers of games."""
     activity = rng.lognormal(0, 1, size)
     first, second = rng.choice(size, (2, games), p=activity / activity.sum())
     skill = rng.normal(size=size)
@@ -89,19 +90,18 @@ def ratings(rng, size=2000, games=100_000):
         def evaluate(x):
             return jax.device_get(loss(x, on_device))
 
-        # At its default tolerance it stops a fiftieth of a standard error short.
         return optimize.minimize(
-            evaluate, np.zeros(size), jac=True, method="L-BFGS-B", options={"ftol": 1e-13}
+            evaluate, np.zeros(size), jac=True, method="L-BFGS-B", options=options
         ).x, None
 
-    return "2,000 parameters, L-BFGS", "SciPy L-BFGS-B", model, data, peer
+    return "2,000 parameters, L-BFGS", f"SciPy L-BFGS-B, {options or 'defaults'}", model, data, peer
 
 
 def main():
     heading(
         "One large fit, seconds", "Work", "Peer", "estimax", "Peer's", "×", "Largest gap, in errors"
     )
-    for build in (tall_logistic, peak, ratings):
+    for build in (tall_logistic, peak, ratings, partial(ratings, ftol=1e-13)):
         name, peer_name, model, data, peer = build(np.random.default_rng(0))
         (ours, theirs), (fit, answer) = race(
             lambda m=model, d=data: [ex.mle(m, d)], peer, repeats=3
