@@ -218,6 +218,7 @@ def test_ctrl_c_stops_a_batch():
             return np.resize(YS, (rows.stop - (rows.start or 0), 20))
 
     data = Endless()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     with pytest.raises(KeyboardInterrupt):
         ex.mle(NORMAL, data, batch=True)
     assert data.reads < 200
