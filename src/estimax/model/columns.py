@@ -125,7 +125,8 @@ def _as_quantity(name: str, column: Column) -> Column:
 
 def check_aligned(raws: Mapping[str, Any]) -> None:
     """Series with the same index in different orders could be paired by position or by label."""
-    natives = {n: r.table.to_native() if isinstance(r, _InTable) else r for n, r in raws.items()}
+    held = {name: raw.table if isinstance(raw, _InTable) else raw for name, raw in raws.items()}
+    natives = {name: raw.to_native() if is_table(raw) else raw for name, raw in held.items()}
     is_pandas = nw.dependencies.is_pandas_series, nw.dependencies.is_pandas_dataframe
     series = {n: raw for n, raw in natives.items() if any(test(raw) for test in is_pandas)}
     for name, other in zip(series, list(series)[1:], strict=False):
