@@ -50,12 +50,18 @@ def by_optimistix(loss, gradient, hessian, x):
 
 
 def by_statsmodels(loss, gradient, hessian, x):
-    functions = {
-        "loglike": lambda x: -float(loss(x)),
-        "score": lambda x: -np.array(gradient(x)),
-        "hessian": lambda x: -np.array(hessian(x)),
-    }
-    found = GenericLikelihoodModel(np.zeros(1), np.zeros((1, len(x))), **functions).fit(x, disp=0)
+    class Generic(GenericLikelihoodModel):
+        def loglike(self, x):
+            return -float(loss(x))
+
+        def score(self, x):
+            return -np.array(gradient(x))
+
+        def hessian(self, x):
+            return -np.array(hessian(x))
+
+    # The data are inside `loss`. These stand in only for its bookkeeping of degrees of freedom.
+    found = Generic(np.zeros(len(x) + 1), np.eye(len(x) + 1, len(x))).fit(x, disp=0)
     return found.params, found.cov_params(), found.mle_retvals["converged"]
 
 
@@ -82,6 +88,7 @@ def peer_outcomes(problem):
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", UserWarning)
+                warnings.filterwarnings("ignore", "df_")  # statsmodels' bookkeeping
                 x, cov, success = peer(*functions, np.array(objective.start(inputs)))
             jacobian = np.asarray(jax.jacfwd(declared)(x))
             errors = np.sqrt(np.diag(jacobian @ cov @ jacobian.T))
