@@ -131,7 +131,7 @@ def maximise(task: Task, settings: Settings) -> Fit:
 
 
 def raise_for_data(task: Task, report: Report) -> None:
-    objective, reason = task.objective, report.reason
+    objective, reason = task.objective, int(report.reason)
     if reason == Reason.BAD_VALUES:
         raise diagnose.bad_values(objective, task.arrays, task.kept, task.labels)
     if reason == Reason.IMPOSSIBLE or (

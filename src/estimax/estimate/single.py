@@ -32,7 +32,7 @@ def fit_one(
         if found.reason == Reason.SOUND:
             return found, False
     found = _quickly(objective, arrays, dense, split, False)
-    if found.reason == Reason.UNDECIDED and kernels.can_diagnose(objective):
+    if int(found.reason) == Reason.UNDECIDED and kernels.can_diagnose(objective):
         finished = finish(objective, arrays, found.x)
         found = finished if dense else finished._replace(cov=found.cov)
     return found, single

@@ -90,6 +90,8 @@ class Fit(Tabular):
         """`stderr` as one flat array, in the order of `names`."""
         xp = array_module(self.cov)
         variances = xp.diagonal(self.cov, axis1=-2, axis2=-1)
+        if not any(self.outline.fixed):
+            return xp.sqrt(variances)
         fixed = self.outline.is_fixed  # whose zero would make the derivative of the root NaN
         return xp.where(fixed, 0, xp.sqrt(xp.where(fixed, 1, variances)))
 
