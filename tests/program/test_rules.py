@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from jax.scipy import special
 from scipy import special as sp
+from scipy import stats
 from support import close
 
+import estimax as ex
 from estimax.program.flat import rewrite
 from estimax.program.hoist import Hoisted
-from estimax.program.incomplete import DIFFERENCED
 from estimax.program.rules import FAST, QUICK_TO_COMPILE
+from estimax.program.special import DIFFERENCED, STAND_INS
 
 X = np.r_[
     np.geomspace(1e-30, 1e30, 997), np.linspace(0.01, 20, 999), 1 + np.geomspace(1e-15, 0.1, 50)
@@ -48,3 +50,17 @@ def test_work_on_the_data_is_hoisted():
     stored = hoisted.store_own(y, x)
     close(stored, [np.log(y)])
     close(hoisted(x, stored, hoisted.store_shared(x)), 2 * np.log(3) + 2)
+
+
+def test_the_stand_in_for_betaln_is_accurate():
+    a, b = np.meshgrid([1e-9, 0.5, 3, 7.9, 8, 40, 1e4], [-2.25, 1e-3, 0.5, 8, 1e3, 1e15])
+    betaln = STAND_INS["_betaln()"]
+    close(betaln(a, b), sp.betaln(a, b), 1e-11, 1e-14)
+    close(jax.grad(betaln)(1e9, 0.5), -0.5e-9 - 0.125e-18, 1e-6)  # from the asymptotic series
+    close(jax.grad(betaln)(9.0, 9.0), sp.digamma(9) - sp.digamma(18), 1e-13)
+
+
+def test_jaxs_gumbel_density_can_be_fitted():
+    y, kinds = np.random.default_rng(0).gumbel(2, 3, 50), {"loc": ex.Real(), "s": ex.Positive()}
+    model = ex.Model(lambda p, y: jax.scipy.stats.gumbel_r.logpdf(y, p.loc, p.s), kinds)
+    close(ex.mle(model, y).report.estimate, stats.gumbel_r.fit(y))

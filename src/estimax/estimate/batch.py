@@ -125,7 +125,7 @@ def fit_chunk(plan: Plan, own: Inputs) -> tuple[Report, int]:
         group = hard[start : start + size]
         quick = Report(*(array[padded(group, size)] for array in report))
         quick.reason[len(group) :] = Reason.SOUND  # so that the padding is skipped
-        found = objective.kernel(_carefully)(
+        found = objective.kernel(_carefully, "nested")(
             loaded(some(group), size=size), loaded(plan.shared), quick
         )
         place(report, group, Report(*(array[: len(group)] for array in on_host(found))))

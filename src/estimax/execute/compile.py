@@ -9,17 +9,26 @@ import jax
 from estimax.execute.devices import on_cpu
 from estimax.execute.fuse import fused
 
-Purpose = Literal["once", "latency", "throughput", "large"]
+Purpose = Literal["once", "nested", "latency", "throughput", "large"]
 
 # On a CPU, XLA's own fused loops beat its library calls for arrays that fit in cache, and it
 # holds back from 512-bit vectors unless asked.
-_FUSED = {
+_FUSED: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
 }
+if jax.__version_info__ < (0, 11):  # the older code generator, while it lasts, takes half the time
+    _FUSED["xla_cpu_use_fusion_emitters"] = False
+# Two passes copy a loop's body to analyse it. With nested loops that is most of the compile time.
+_NESTED = _FUSED | {
+    "xla_disable_hlo_passes": (
+        "tree_reduction_rewriter,while-loop-invariant-code-motion,simplify-while-loops"
+    )
+}
 _CPU_OPTIONS: dict[Purpose, dict[str, Any]] = {
-    "once": {**_FUSED, "xla_backend_optimization_level": 0},
+    "once": {**_NESTED, "xla_backend_optimization_level": 0},
+    "nested": _NESTED,
     "latency": _FUSED,
     "throughput": _FUSED,
     "large": {"xla_cpu_prefer_vector_width": 512},

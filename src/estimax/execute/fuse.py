@@ -25,9 +25,11 @@ _PLAIN = set(
     random_split random_unwrap random_wrap reduce_and reduce_max reduce_min reduce_or reduce_prod
     reduce_sum regularized_incomplete_beta rem reshape rev round rsqrt scan select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square squeeze stack
-    stop_gradient sub tan tanh threefry2x32 tile transpose unstack while xor""".split()
+    stop_gradient sub tan tanh threefry2x32 tile transpose unstack while xor
+    cospi log2 one_minus_square polynomial sinpi zeta""".split()
 )
 _MOST_PRODUCTS = 40_000  # a larger matrix product is faster in XLA's library
+_MOST_STACKED = 16**3  # and so is a larger one in a stack of them
 
 
 def fused(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
@@ -67,7 +69,8 @@ def _is_plain_step(eqn: Any) -> bool:
     if name in ("scatter", "scatter-add"):  # to one place, it becomes a plain update
         return len(shapes[1]) == 1
     if name == "dot_general":
-        inner = math.prod(shapes[0][axis] for axis in eqn.params["dimension_numbers"][0][0])
+        (summed, _), (stacked, _) = eqn.params["dimension_numbers"]
+        inner, count = (math.prod(shapes[0][i] for i in axes) for axes in (summed, stacked))
         products = inner * math.prod(eqn.outvars[0].aval.shape)
-        return products <= max(_MOST_PRODUCTS, *map(math.prod, shapes))
+        return products <= max(_MOST_PRODUCTS, _MOST_STACKED * count, *map(math.prod, shapes))
     return name in _PLAIN

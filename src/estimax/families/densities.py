@@ -13,25 +13,17 @@ from numpyro.distributions import constraints
 from scipy.special import zeta
 
 from estimax.errors import DataError
+from estimax.program.rules import SHIFT, polynomial, stirling_tail
 from estimax.solve.whiten import eliminate
 
-_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
 SMALL_MATRIX = 16  # up to this size `eliminate` avoids LAPACK, whose batches can deadlock
-_SHIFT = 8  # from here up, those terms reach double precision
-
-
-def _series(coefficients: Any, z: Array) -> Array:
-    total = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        total = total * z + coefficient
-    return total
 
 
 def _over_argument(function: Any, coefficients: list[float], t: Array) -> Array:
     """`function(t) / t`, with every derivative right at zero."""
     small = jnp.abs(t) < 0.01
     far = jnp.where(small, 1, t)
-    return jnp.where(small, _series(coefficients, jnp.where(small, t, 0)), function(far) / far)
+    return jnp.where(small, polynomial(coefficients, jnp.where(small, t, 0)), function(far) / far)
 
 
 def log1p_ratio(t: Array) -> Array:
@@ -44,12 +36,12 @@ def expm1_ratio(t: Array) -> Array:
 
 def log_rising(y: Any, alpha: Array) -> Array:
     """log(Γ(r + y) / (Γ(r) r^y)) for r = 1 / alpha. Unlike two `gammaln`, it is exact at 0."""
-    shifted = alpha / (1 + _SHIFT * alpha)
-    between = math.prod(1 + y * (alpha / (1 + j * alpha)) for j in range(_SHIFT))
+    shifted = alpha / (1 + SHIFT * alpha)
+    between = math.prod(1 + y * (alpha / (1 + j * alpha)) for j in range(SHIFT))
     t = shifted * y
-    tails = [r * _series(_STIRLING, r * r) for r in (shifted / (1 + t), shifted)]
-    stirling = log1p_ratio(t) * (y + (y - 0.5) * t) - y + tails[0] - tails[1]
-    return stirling + y * jnp.log1p(_SHIFT * alpha) - jnp.log(between)
+    tails = stirling_tail(shifted / (1 + t)) - stirling_tail(shifted)
+    stirling = log1p_ratio(t) * (y + (y - 0.5) * t) - y + tails
+    return stirling + y * jnp.log1p(SHIFT * alpha) - jnp.log(between)
 
 
 def _times(count: Any, log: Array) -> Array:

@@ -14,7 +14,6 @@ from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
 from estimax.model.task import Task
 from estimax.program.derivatives import expand
 from estimax.program.flat import rewrite
-from estimax.program.incomplete import DIFFERENCED
 from estimax.program.rules import QUICK_TO_COMPILE
 from estimax.solve import newton
 
@@ -62,8 +61,7 @@ def _numerical_step(
         return log_parts(objective.model, p, objective.view(data))
 
     def parts(x: Array) -> Array:
-        smooth = rewrite(raw, DIFFERENCED, differentiable=True) if objective.differenced else raw
-        return smooth(space.constrain(x, estimate), objective.data(inputs))
+        return objective.smooth(raw)(space.constrain(x, estimate), objective.data(inputs))
 
     x = space.unconstrain(estimate, view)
     logs = parts(x)

@@ -22,7 +22,7 @@ from estimax.model.namespace import Namespace
 from estimax.model.space import Space
 from estimax.model.tracing import explained
 from estimax.program.flat import Program, rewrite
-from estimax.program.incomplete import DIFFERENCED
+from estimax.program.special import DIFFERENCED, STAND_INS
 
 T = TypeVar("T")
 Inputs = dict[str, Any]
@@ -72,12 +72,12 @@ class Objective:
         kinds = vars(model.params) if form.target == "likelihood" else model.prior.kinds
         self.space = Space(kinds, model.entries, np.frombuffer(form.fixed, bool))
         self.shapes = {name: s for (name, _), s in zip(form.layout, form.shapes, strict=True)}
-        self.differenced = False
+        self._stands_in = False
 
         p = Namespace({name: jax.ShapeDtypeStruct(kinds[name].shape, float) for name in kinds})
         data = {name: jax.ShapeDtypeStruct(shape, float) for name, shape in self.shapes.items()}
         with explained("The log-density"), blaming_shapes(self.shapes):
-            program = Program(self._raw_terms, p, data)
+            program = Program(self._raw_terms, p, data, whole=STAND_INS)
         primitives = program.primitives()
         self.singular = not primitives.isdisjoint({"pow", "sqrt", "rsqrt"})  # slopes may be 0 * inf
         self.looped = "scan" in primitives
@@ -91,10 +91,11 @@ class Objective:
         self.kinked = not program.primitives(program.arguments[0]).isdisjoint(_KINKS)
         if form.target != "likelihood" and model.priors is not None:
             with explained("A prior"):
-                prior = Program(lambda p: jnp.asarray(self.log_prior(p)), p)
+                prior = Program(lambda p: jnp.asarray(self.log_prior(p)), p, whole=STAND_INS)
             self.kinked |= not prior.primitives(prior.arguments[0]).isdisjoint(_KINKS)
             primitives |= prior.primitives()
         self.differenced = not primitives.isdisjoint(DIFFERENCED)
+        self._stands_in = not primitives.isdisjoint(STAND_INS)
 
         lengths = Counter(shape[0] for shape in self.shapes.values() if shape)
         if self.term_shape:
@@ -117,7 +118,7 @@ class Objective:
         if self.form.target == "likelihood":
             return 0.0
         jacobian = self.space.log_jacobian(x, p) if self.form.target == "posterior" else 0.0
-        return self._smooth(self.log_prior)(p) + jacobian
+        return self.smooth(self.log_prior)(p) + jacobian
 
     def log_prior(self, p: Namespace) -> Any:
         return self.model.prior.log_prob(p, [name for name in p if not self.space.varies(name)])
@@ -136,8 +137,12 @@ class Objective:
 
     def terms(self, p: Namespace, inputs: Inputs) -> Array:
         """One unweighted term for each observation, or the model's one total."""
-        terms = self._smooth(self._raw_terms)(p, self.data(inputs))
+        terms = self.smooth(self._raw_terms)(p, self.data(inputs))
         return jnp.sum(terms, axis=range(1, terms.ndim)) if terms.ndim > 1 else terms
+
+    def smooth(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A part of the model, with stand-ins for the special functions that need them."""
+        return rewrite(function, STAND_INS, differentiable=True) if self._stands_in else function
 
     def data(self, inputs: Inputs) -> Inputs:
         return {name: inputs[name] for name in (*self.shapes, KEY) if name in inputs}
@@ -220,9 +225,6 @@ class Objective:
 
     def _raw_terms(self, p: Namespace, data: Inputs) -> Array:
         return self.model.terms(p, self.view(data), data.get(KEY))
-
-    def _smooth(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return rewrite(function, DIFFERENCED, differentiable=True) if self.differenced else function
 
     def _refuse_outer_broadcast(self, program: Program) -> None:
         """Catch a column of shape (n, 1) that meets one of shape (n,) and makes n * n terms."""

@@ -1,6 +1,6 @@
 """A JAX function as one flat list of steps, which can be inspected, rewritten and run in part."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ import numpy as np
 from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 
 Rules = Mapping[str, Callable[..., Any]]
-"""Replacements for primitives, by name. A rule may decline by returning `NotImplemented`."""
+"""Replacements by name: of a primitive, or of a JAX function, as in "xlogy()". A rule may decline
+by returning `NotImplemented`."""
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 _CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
@@ -24,7 +25,7 @@ class Step(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.eqn.primitive.name
+        return _name(self.eqn)
 
 
 class Program:
@@ -32,7 +33,8 @@ class Program:
 
     Unless `differentiable`, functions with custom derivatives are inlined too, which is right
     only for a program whose derivatives have all been taken. If `single`, it is traced in double
-    precision, as its author wrote it, but runs in single precision.
+    precision, as its author wrote it, but runs in single precision. Calls named in `whole` stay
+    single steps.
     """
 
     def __init__(
@@ -41,12 +43,13 @@ class Program:
         *args: Any,
         differentiable: bool = False,
         single: bool = False,
+        whole: Container[str] = (),
     ):
         if single:
             args = jax.tree.map(_widened, args)
         # A fresh lambda keeps JAX's trace cache from holding on to `function`.
         closed, shape = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
-        self._differentiable, self._single = differentiable, single
+        self._differentiable, self._single, self._whole = differentiable, single, whole
         self._seen: dict[Any, Any] = {}
         self._tree: Any = jax.tree.structure(shape)
         self._count = 0
@@ -97,7 +100,7 @@ class Program:
         """The names of the operations in use, or of those that depend on the values `of`."""
         reached = None if of is None else self.downstream(of)
         steps = (s for s in self.steps if reached is None or reached.intersection(s.inputs))
-        return {name for step in steps for name in _names(step.eqn)}
+        return {name for step in steps for name in _names(step.eqn, self._whole)}
 
     def _fresh(self, count: int) -> tuple[int, ...]:
         self._count += count
@@ -125,7 +128,7 @@ class Program:
         calls = _CALLS if self._differentiable else _CALLS | _CUSTOM_CALLS
         for eqn in jaxpr.eqns:
             operands = tuple(map(read, eqn.invars))
-            if eqn.primitive.name in calls:
+            if eqn.primitive.name in calls and _name(eqn) not in self._whole:
                 results = self._inline(eqn.params[calls[eqn.primitive.name]], operands)
             else:
                 key = (eqn.primitive, operands, tuple(eqn.params.items()))
@@ -140,8 +143,8 @@ class Program:
 
     def _apply(self, eqn: Any, operands: list[Any], rules: Rules) -> Sequence[Any]:
         primitive, params = eqn.primitive, eqn.params
-        if primitive.name in rules:
-            result = rules[primitive.name](*operands)
+        if rule := rules.get(_name(eqn)):
+            result = rule(*operands)
             if result is not NotImplemented:
                 return [result]
         if self._single and any(True for _ in jaxprs_in_params(params)):  # loops stay as they are
@@ -151,7 +154,9 @@ class Program:
             params = {name: _narrowed_type(value) for name, value in params.items()}
         if primitive.name == "scan" and rules:
             body = params["jaxpr"]
-            inner = Program(jaxpr_as_fun(body), *body.in_avals, differentiable=self._differentiable)
+            inner = Program(
+                jaxpr_as_fun(body), *body.in_avals, differentiable=self._differentiable, whole=rules
+            )
             params = {
                 **params,
                 "jaxpr": jax.make_jaxpr(partial(inner, rules=rules))(*body.in_avals),
@@ -178,11 +183,18 @@ def _narrowed_type(param: Any) -> Any:
     return np.dtype(np.float32) if isinstance(param, np.dtype) and param == np.float64 else param
 
 
-def _names(eqn: Any) -> set[str]:
-    names = {eqn.primitive.name}
-    if eqn.primitive.name not in _CUSTOM_CALLS:  # its author has vouched for its derivative
+def _name(eqn: Any) -> str:
+    if eqn.primitive.name == "custom_jvp_call":
+        return f"{eqn.params['call_jaxpr'].jaxpr.debug_info.func_name}()"
+    return f"{eqn.params['name']}()" if eqn.primitive.name == "jit" else eqn.primitive.name
+
+
+def _names(eqn: Any, whole: Container[str]) -> set[str]:
+    names = {_name(eqn)}
+    # The author of a custom derivative has vouched for it.
+    if eqn.primitive.name not in _CUSTOM_CALLS and _name(eqn) not in whole:
         for jaxpr in jaxprs_in_params(eqn.params):
-            names.update(*map(_names, jaxpr.eqns))
+            names.update(*(_names(inner, whole) for inner in jaxpr.eqns))
     return names
 
 
@@ -200,8 +212,9 @@ def rewrite(
 
     def rewritten(*args: Any) -> Any:
         single = not differentiable and is_single(args[0])
-        return Program(function, *args, differentiable=differentiable, single=single)(
-            *args, rules=rules
+        program = Program(
+            function, *args, differentiable=differentiable, single=single, whole=rules
         )
+        return program(*args, rules=rules)
 
     return rewritten

@@ -16,14 +16,19 @@ from jax import Array, lax
 from estimax.program.flat import Program, Rules
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
-_SHIFT = 8  # from here up, the asymptotic series of the gamma functions reach double precision
+SHIFT = 8  # from here up, the asymptotic series of the gamma functions reach double precision
 
 
-def _series(coefficients: Sequence[float], z: Array) -> Array:
+def polynomial(coefficients: Sequence[float], z: Array) -> Array:
     total: Any = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = total * z + coefficient
     return total
+
+
+def stirling_tail(r: Array) -> Array:
+    """What Stirling's formula lacks of log Γ(1 / r)."""
+    return r * polynomial([b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)], r * r)
 
 
 def _log(x: Array) -> Array:
@@ -34,7 +39,7 @@ def _log(x: Array) -> Array:
     exponent = (bits - np.float64(math.sqrt(0.5)).view(np.int64)) >> 52
     mantissa = lax.bitcast_convert_type(bits - (exponent << 52), np.float64)
     s = (mantissa - 1) / (mantissa + 1)
-    atanh = _series([2 / k for k in range(1, 21, 2)], s * s) * s
+    atanh = polynomial([2 / k for k in range(1, 21, 2)], s * s) * s
     outside = jnp.where(x == 0, -np.inf, jnp.where(x > 0, np.inf, np.nan))
     return jnp.where((x > 0) & (x < np.inf), exponent * math.log(2) + atanh, outside)
 
@@ -47,9 +52,9 @@ def _log1p(x: Array) -> Array:
 
 def _shifted(x: Array) -> tuple[Array, Array, list[Array]]:
     """Whether `x` needs shifting up, the shifted value, and the factors x, x + 1, ... between."""
-    small = x < _SHIFT
-    z = jnp.where(x > 0, jnp.where(small, x + _SHIFT, x), np.nan)
-    return small, z, [x + k for k in range(_SHIFT)]
+    small = x < SHIFT
+    z = jnp.where(x > 0, jnp.where(small, x + SHIFT, x), np.nan)
+    return small, z, [x + k for k in range(SHIFT)]
 
 
 def _rising(factors: list[Array]) -> tuple[Array, Array, Array]:
@@ -62,16 +67,14 @@ def _rising(factors: list[Array]) -> tuple[Array, Array, Array]:
 
 def _lgamma(x: Array) -> Array:
     small, z, factors = _shifted(x)
-    r = 1 / z
-    tail = r * _series([b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)], r * r)
-    stirling = (z - 0.5) * _log(z) - z + 0.5 * math.log(2 * math.pi) + tail
+    stirling = (z - 0.5) * _log(z) - z + 0.5 * math.log(2 * math.pi) + stirling_tail(1 / z)
     return stirling - _log(jnp.where(small, _rising(factors)[0], 1))
 
 
 def _digamma(x: Array) -> Array:
     small, z, factors = _shifted(x)
     r = 1 / z
-    tail = r * r * _series([b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)], r * r)
+    tail = r * r * polynomial([b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)], r * r)
     value, slope, _ = _rising(factors)
     return _log(z) - r / 2 - tail - jnp.where(small, slope * (1 / value), 0)
 
@@ -81,7 +84,7 @@ def _trigamma(x: Array) -> Array:
     r = 1 / z
     value, slope, curve = _rising(factors)
     below = (slope * (1 / value)) ** 2 - curve * (1 / value)
-    return r + r * r * (0.5 + r * _series(_BERNOULLI, r * r)) + jnp.where(small, below, 0)
+    return r + r * r * (0.5 + r * polynomial(_BERNOULLI, r * r)) + jnp.where(small, below, 0)
 
 
 def _is_one(order: Any) -> bool:

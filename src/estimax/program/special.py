@@ -1,4 +1,4 @@
-"""Derivatives of the incomplete gamma and beta functions in their shapes, which JAX lacks."""
+"""Stand-ins for special functions whose derivatives JAX lacks, or takes long to compile."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.scipy import special
 
 from estimax.program.flat import Rules
+from estimax.program.rules import SHIFT, stirling_tail
 
 # Fourth-order central differences, over a small part of the scale on which a shape acts.
 _OFFSETS = np.array([-2.0, -1.0, 1.0, 2.0])
@@ -44,7 +45,27 @@ def _gamma_density(a: Array, x: Array) -> Array:
 
 
 def _beta_density(a: Array, b: Array, x: Array) -> Array:
-    return jnp.exp(special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b))
+    return jnp.exp(special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - _betaln(a, b))
+
+
+def _betaln(a: Array, b: Array) -> Array:
+    """Recent versions of JAX spend 600 operations on the last digit, and 2,000 on a Hessian."""
+    small, large = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
+    far = jnp.minimum(large, small + large) >= SHIFT  # where two gammaln would cancel
+    s, z = jnp.where(far, small, 0), jnp.where(far, large, SHIFT)
+    stirling = s - (z - 0.5) * jnp.log1p(s / z) - s * jnp.log(z + s)
+    stirling += stirling_tail(1 / z) - stirling_tail(1 / (z + s))
+    plain = special.gammaln(large) - special.gammaln(small + large)
+    return special.gammaln(small) + jnp.where(far, stirling, plain)
+
+
+def _xlogy(x: Array, y: Array) -> Any:
+    """JAX's has no derivative if `x` is an integer, as it is in its own Gumbel density."""
+    return (
+        special.xlogy(1.0 * x, y)
+        if jnp.issubdtype(jnp.result_type(x), jnp.integer)
+        else NotImplemented
+    )
 
 
 DIFFERENCED: Rules = {
@@ -52,3 +73,4 @@ DIFFERENCED: Rules = {
     "igammac": _differenced(lax.igammac, lambda a, x: -_gamma_density(a, x)),
     "regularized_incomplete_beta": _differenced(lax.betainc, _beta_density),
 }
+STAND_INS: Rules = {**DIFFERENCED, "_betaln()": _betaln, "xlogy()": _xlogy}
