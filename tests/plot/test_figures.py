@@ -67,3 +67,27 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match=r"estimax\[plot\]"):
         ex.plot.fit(ex.mle(NORMAL, Y))
+
+
+def test_a_formula_is_drawn_against_its_covariate():
+    x = np.linspace(0, 5, 60)
+    table = {"dose": x, "other": Y[::-1], "y": Y + x**2}
+    ax = ex.plot.fit(ex.mle(ex.families.linear_regression("y ~ dose + I(dose**2)", table), table))
+    grid, mean = line(ax, "fit")
+    close(mean, np.polyval(np.polyfit(x, table["y"], 2), grid))
+    ax = ex.plot.fit(ex.mle(ex.families.linear_regression(["dose", "other"]), table))
+    assert ax.child_axes[0].get_xlabel() == "fitted mean"
+
+
+def test_a_point_mass_is_no_density():
+    fit = ex.mle(ex.families.censored(ex.families.normal(), high=4), np.minimum(Y, 4))
+    close(line(ex.plot.fit(fit), "its fitted")[1], st.norm.sf(4, *fit.report.estimate))
+
+
+def test_extended_and_binned_fits():
+    model, (counts, edges) = ex.families.extended(ex.families.normal()), np.histogram(Y, 8)
+    for fit in (ex.mle(model, Y), ex.mle(ex.families.binned(model, edges), counts)):
+        ax = ex.plot.fit(fit)
+        grid, density = line(ax, "fit")
+        close(density, st.norm.pdf(grid, fit.params.loc, fit.params.scale))
+        assert np.abs(ax.child_axes[0].lines[1].get_ydata()).max() < 3

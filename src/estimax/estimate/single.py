@@ -7,6 +7,7 @@ import numpy as np
 from estimax.estimate import blocks, kernels
 from estimax.estimate.precision import spoiled
 from estimax.execute.compile import Purpose
+from estimax.model.diagnose import ever_finite
 from estimax.model.objective import Inputs, Objective, loaded
 from estimax.results.fit import Report
 from estimax.solve.status import Reason
@@ -33,6 +34,8 @@ def fit_one(
             return found, False
     found = _quickly(objective, arrays, dense, split, False)
     if int(found.reason) == Reason.UNDECIDED and kernels.can_diagnose(objective):
+        if not np.isfinite(found.value) and not ever_finite(objective, arrays)[0].all():
+            return found._replace(reason=np.asarray(Reason.IMPOSSIBLE, np.int32)), single
         finished = finish(objective, arrays, found.x)
         found = finished if dense else finished._replace(cov=found.cov)
     return found, single
@@ -41,7 +44,7 @@ def fit_one(
 def finish(objective: Objective, arrays: Inputs, x: Any) -> Report:
     """The careful solver is long, so it is only optimised if it has much to do."""
     light = (objective.size + 100) * objective.space.size < 10_000
-    purpose: Purpose = "once" if light else "latency"
+    purpose: Purpose = "once" if light else "nested"
     return on_host(objective.kernel(kernels.fit_carefully, purpose)(loaded(arrays), x))
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from estimax.errors import DataError, ModelError
+from estimax.errors import DataError, ModelError, listed
 from estimax.model import columns
 from estimax.model.layout import View
 from estimax.model.model import Model, check_model
@@ -34,6 +34,15 @@ class Centre(NamedTuple):
     convert: Callable[[Any], dict[str, Array]]
 
 
+class BuiltIn(NamedTuple):
+    """A prior that is part of a model's structure, as that of a random effect is."""
+
+    prior: Callable[[Any], Any]
+
+    def __call__(self, p: Any) -> Any:
+        return self.prior(p)
+
+
 class Family(Model):
     """A model that may transform its data on the host, and knows how a regression enters it."""
 
@@ -47,13 +56,22 @@ class Family(Model):
         *,
         prepare: Callable[[Any], Any] | None = None,
         centre: Centre | None = None,
+        inner: Model | None = None,
         **options: Any,
     ) -> None:
         super().__init__(log_density, params, **options)
-        vars(self).update(centre=centre, _prepare=prepare)
+        vars(self).update(centre=centre, inner=inner, _prepare=prepare)
 
     def prepare(self, data: Any) -> Any:
         return data if self._prepare is None else self._prepare(data)
+
+    def replace(self, **changes: Any) -> Model:
+        kept = {name: part for name, part in self.prior.parts.items() if isinstance(part, BuiltIn)}
+        if kept and "priors" in changes:
+            if callable(changes["priors"]):
+                raise ModelError(f"Give priors by name, so that {listed(kept)} can keep its own.")
+            changes["priors"] = kept | dict(changes["priors"] or {})
+        return super().replace(**changes)
 
 
 def remembered(build: Callable[P, T]) -> Callable[P, T]:
@@ -185,10 +203,6 @@ def extended_by(p: Namespace, values: Mapping[str, Any]) -> Namespace:
 def predictor_of(name: str) -> str:
     """Where a regression leaves a parameter's logit or logarithm, which keeps more digits."""
     return f"<{name}>"
-
-
-def can_simulate(model: Model) -> bool:
-    return any(way is not None for way in (model.observed, model.simulate, model.support))
 
 
 def drawn(model: Model, key: Array, p: Namespace, data: Any) -> Any:

@@ -27,6 +27,7 @@ from estimax.model.namespace import Namespace
 from estimax.model.parameters import Positive
 
 _STAND_INS = 256  # values drawn from a histogram, from which the parameters start
+_WHOLE: dict[str, Any] = {"independent": False}  # a part of the rows is not a smaller data set
 
 
 class Extended(Family):
@@ -34,7 +35,11 @@ class Extended(Family):
 
     intensity: Callable[[Namespace, Any], mixtures.Mixed]
     yields: tuple[str, ...]
-    events: Any  # what the components observe
+    inner: Model  # of one event
+
+
+class Binned(Family):
+    edges: np.ndarray
 
 
 @remembered
@@ -64,11 +69,16 @@ def extended(components: Model | Mapping[str, Model], *, shared: Sequence[str] =
         found = intensity(p, data)
         return jnp.sum(found.log_prob(response(events, data))) - jnp.sum(found.weights)
 
+    def one_event(p: Namespace, data: Any) -> mixtures.Mixed:
+        found = intensity(p, data)
+        return mixtures.Mixed(found.weights / jnp.sum(found.weights), found.components)
+
     share = Positive(init=lambda data: len(response(events, data)) / len(names))
     kinds = united(dict.fromkeys(names, share), scopes.kinds())
-    options.update(observed=None, independent=False)
+    inner = Family(one_event, kinds, **options)
+    options.update(_WHOLE, observed=None, inner=inner)
     model = Extended(log_density, kinds, **options)
-    vars(model).update(intensity=intensity, yields=names, events=events)
+    vars(model).update(intensity=intensity, yields=names)
     return model
 
 
@@ -88,7 +98,8 @@ def binned(model: Model, edges: Sequence[float]) -> Model:
         raise ModelError("edges must be at least three increasing numbers.")
     if not isinstance(model, Extended):
         require_distribution(model, "Binning")
-    observed = model.events if isinstance(model, Extended) else model.observed
+    inner = model.inner if isinstance(model, Extended) else model
+    observed = inner.observed
 
     def log_chances(distribution: Any, data: Any) -> Array:
         if response(observed, data).shape != (len(ends) - 1,):
@@ -108,7 +119,12 @@ def binned(model: Model, edges: Sequence[float]) -> Model:
         return with_response(observed, data, values)
 
     kinds = started_on(model.params, stand_ins)
-    options: dict[str, Any] = {"priors": model.priors, "independent": False}
+
+    def built(log_density: Callable[..., Any], **options: Any) -> Model:
+        found = Binned(log_density, kinds, priors=model.priors, inner=inner, **_WHOLE, **options)
+        vars(found)["edges"] = ends
+        return found
+
     if isinstance(model, Extended):
 
         def expected(p: Namespace, data: Any) -> Any:
@@ -121,20 +137,22 @@ def binned(model: Model, edges: Sequence[float]) -> Model:
             return jnp.sum(response(observed, data)) / len(model.yields)
 
         kinds |= {name: changed(kinds[name], init=share) for name in model.yields}
-        return Model(expected, kinds, observed=observed, **options)
+        return built(expected, observed=observed)
 
     def conditional(p: Namespace, data: Any) -> Array:
         return jax.nn.log_softmax(log_chances(model.log_density(p, data), data))
 
     def log_density(p: Namespace, data: Any) -> Array:
-        counts = response(observed, data)
-        terms = counts * jnp.where(counts == 0, 0, conditional(p, data)) - gammaln(counts + 1)
+        counts, logs = response(observed, data), conditional(p, data)
         whole = constraints.nonnegative_integer(counts)
-        return jnp.where(whole, terms, -np.inf) + gammaln(jnp.sum(counts * whole) + 1) / len(counts)
+        total = jnp.sum(counts * whole)
+        # The expected counts add up to a constant. With them each bin's score has a mean of zero.
+        terms = densities.Poisson(total * jnp.exp(logs), logs).log_prob(counts)
+        return jnp.where(whole, terms, -np.inf) + (gammaln(total + 1) + total) / len(counts)
 
     def simulate(key: Array, p: Namespace, data: Any) -> Any:
         total = jnp.sum(response(observed, data))
         counts = jax.random.multinomial(key, total, jnp.exp(conditional(p, data)))
         return counts if observed is True else {observed: counts}
 
-    return Model(log_density, kinds, simulate=simulate, **options)
+    return built(log_density, simulate=simulate)

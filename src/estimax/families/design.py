@@ -1,6 +1,7 @@
 """The predictors of a regression: from a formula, from named columns or from one matrix."""
 
 import pickle
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,12 +33,17 @@ def column(name: str, raws: Mapping[str, Any]) -> Column:
 
 
 def labels_in(found: Column) -> tuple[Any, ...]:
-    """The labels that occur in a column, which may be plain numbers."""
+    """The labels that occur in a column, which may be plain numbers. An order is kept."""
     values = np.asarray(found.values, float)
     present = np.unique(values[~np.isnan(values)]).tolist()
     if found.labels is None:
         return tuple(int(value) if value % 1 == 0 else value for value in present)
-    return tuple(found.labels[int(code)] for code in present)
+    labels = {found.labels[int(code)] for code in present}
+    return tuple(label for label in _in_order(found.labels) if label in labels)
+
+
+def _in_order(labels: tuple[Any, ...]) -> tuple[Any, ...]:
+    return labels.declared if isinstance(labels, columns.Reordered) else labels
 
 
 def coded(name: str, raw: Any, labels: tuple[Any, ...]) -> Column:
@@ -75,24 +81,24 @@ class Design:
         """The columns that the formula makes. Simulated data may hold those and no others."""
         made = {}
         wanted = self.spec is not None and self.names
-        if wanted and (self.matrix not in raws or self.spec.required_variables <= set(raws)):
+        if wanted and (self.matrix not in raws or _needs(self.spec, raws) <= set(raws)):
             made[str(self.matrix)] = _evaluate(self.spec, raws)[:, int(self.intercept) :]
         spec = self.response_spec
-        if spec is not None and self.response not in raws and spec.required_variables <= set(raws):
+        if spec is not None and self.response not in raws and _needs(spec, raws) <= set(raws):
             made[str(self.response)] = _evaluate(spec, raws)[:, 0]
         return made
 
 
-def design_for(predictors: Predictors, data: Any, intercept: bool, role: str) -> Design:
+def design_for(predictors: Predictors, data: Any, intercept: bool = True) -> Design:
     if isinstance(predictors, str):
-        return _from_formula(predictors, data, intercept, role)
+        return _from_formula(predictors, data, intercept)
     if np.ndim(predictors) == 0:
         count = check_count("The number of predictors", predictors)
         return Design(tuple(map(str, range(count))), intercept, "X")
     return Design(tuple(map(str, predictors)), intercept)  # type: ignore[arg-type]
 
 
-def _from_formula(text: str, data: Any, intercept: bool, role: str) -> Design:
+def _from_formula(text: str, data: Any, intercept: bool) -> Design:
     formulaic = optional("formulaic", "formula")
     if data is None:
         raise ModelError(
@@ -123,7 +129,7 @@ def _from_formula(text: str, data: Any, intercept: bool, role: str) -> Design:
     has_intercept = names[:1] == ("Intercept",)
     learnt = [(each.transform_state, each.encoder_state) for each in (spec, response_spec) if each]
     state = pickle.dumps((text, learnt))
-    matrix = f"predictors of {role}"
+    matrix = f"~ {right}"  # two models that meet in one table must not share a name
     return Design(
         names[has_intercept:], has_intercept, matrix, response, state, spec, response_spec
     )
@@ -134,13 +140,20 @@ def _learn(formula: Any, raws: Mapping[str, Any]) -> Any:
     text = str(formula)
     used = {str(name) for name in formula.required_variables} | {n for n in raws if n in text}
     found = _apply(formula, _frame(sorted(used & set(raws), key=str), raws, False)[0], raws)
-    frame = _frame(sorted(found.model_spec.required_variables), raws)[0]
+    frame = _frame(sorted(_needs(found.model_spec, raws)), raws)[0]
     return _apply(formula, frame, raws).model_spec
+
+
+def _needs(spec: Any, raws: Mapping[str, Any]) -> set[str]:
+    """The columns of a formula. formulaic cuts a name at its first dot, and overlooks `Q("a")`."""
+    quoted = set(re.findall(r"""\bQ\(['"](.+?)['"]\)""", str(spec.formula)))
+    used = spec.variables_by_source.get("data", ())
+    return quoted | {str(each if each in raws else each.root) for each in used}
 
 
 def _evaluate(spec: Any, raws: Mapping[str, Any]) -> np.ndarray:
     """The matrix, with NaN in each row that has a gap; formulaic would code a gap as a level."""
-    frame, complete = _frame(sorted(spec.required_variables), raws)
+    frame, complete = _frame(sorted(_needs(spec, raws)), raws)
     found = np.asarray(_apply(spec, frame, raws), float)
     if complete.all():
         return np.ascontiguousarray(found)
@@ -185,7 +198,8 @@ def _frame(names: Sequence[str], raws: Mapping[str, Any], drop: bool = True) -> 
         values = values if complete.all() else values[complete]
         if each.labels is not None:
             codes = np.nan_to_num(values).astype(int)
-            return pandas.Categorical.from_codes(codes, each.labels).remove_unused_categories()
+            found = pandas.Categorical.from_codes(codes, each.labels)
+            return found.reorder_categories(_in_order(each.labels)).remove_unused_categories()
         return values
 
     table = {name: series(each) for name, each in found.items()}

@@ -77,10 +77,10 @@ def categorical(classes: int | Sequence[Any], *, observed: Observed = True) -> M
     """One of several classes, whose counts are `scipy.stats.multinomial(n, probabilities)`.
 
     Args:
-        classes: How many there are, if the data are codes from 0 up; or their labels.
+        classes: How many there are, if the data are codes from 0 up; or their labels, in order.
         observed: `True` for the data array, or the name of a column.
     """
-    labels = () if np.ndim(classes) == 0 else columns.in_order(set(np.asarray(classes).tolist()))
+    labels = () if np.ndim(classes) == 0 else tuple(dict.fromkeys(np.asarray(classes).tolist()))
     k = check_count("The number of classes", len(labels) or classes, 2)
     if labels and len(labels) != np.size(classes):
         raise ModelError(f"The labels of the classes must differ, but they are {classes}.")

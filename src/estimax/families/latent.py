@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +14,17 @@ from estimax.errors import ModelError, listed, unknown
 from estimax.execute.compile import compiled
 from estimax.execute.devices import is_traced
 from estimax.families import modes
-from estimax.families.base import Family, can_simulate, drawn, extended_by, remembered
+from estimax.families.base import Family, drawn, extended_by, remembered
 from estimax.model import columns
+from estimax.model.entries import Entries
 from estimax.model.layout import Layout, present
 from estimax.model.members import map_members
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.parameters import Interval
+from estimax.model.simulation import can_simulate
+from estimax.report.table import Table, Tabular
 from estimax.results.fit import Fit
 
 _MOST_DENSE = 3000  # effects; the derivatives of a larger Hessian would not fit in memory
@@ -30,8 +34,8 @@ class Effects:
     """The random effects of a model as one unconstrained matrix, with a row for each group."""
 
     def __init__(self, model: Model, names: Sequence[str], dense: bool) -> None:
-        parts = model.prior.parts
-        self.model = model.replace(priors={name: parts[name] for name in parts if name in names})
+        own = {name: part for name, part in model.prior.parts.items() if name in names}
+        self.model = Model.replace(model, priors=own)  # without a family's other built-in priors
         self.kinds = {name: self.model.prior.kinds[name] for name in names}
         lengths = {kind.stack[:1] for kind in self.kinds.values()}
         if not dense and (len(lengths) > 1 or () in lengths):
@@ -159,16 +163,28 @@ def marginalize(model: Model, effects: str | Sequence[str], *, dense: bool = Fal
         simulate=latent.simulate if proper and can_simulate(model) else None,
         independent=False,
         prepare=model.prepare,
+        inner=model,
     )
     vars(found)["effects"] = latent
     return found
 
 
-class RandomEffects(NamedTuple):
+@dataclass(frozen=True, eq=False, repr=False)
+class RandomEffects(Tabular):
     """The conditional `modes` of the effects by name, and their standard errors `stderr`."""
 
     modes: Namespace
     stderr: Namespace
+    _entries: Entries
+
+    def table(self) -> Table:
+        """For a batch, it has a row for each effect of each member."""
+        name, shape = self._entries.shapes[0]
+        lead = self.modes[name].shape[: self.modes[name].ndim - len(shape)]
+        modes, errors = (self._entries.join(each, lead=lead) for each in (self.modes, self.stderr))
+        found = {"effect": np.resize(self._entries.labels, modes.size)}
+        found |= {"member": np.arange(modes.size) // self._entries.size} if lead else {}
+        return Table("Random effects", found | {"mode": modes.ravel(), "stderr": errors.ravel()})
 
 
 def random_effects(fit: Fit, *, model: Model | None = None, data: Any = None) -> RandomEffects:
@@ -180,10 +196,13 @@ def random_effects(fit: Fit, *, model: Model | None = None, data: Any = None) ->
     task = fit.task(model, data)
     if not isinstance(task.model, Marginal):
         raise ModelError("This is not the fit of a model from ex.marginalize.")
-    return map_members(task, _conditional)
+    every, own = task.model.effects.model.entries, task.model.effects.kinds
+    entries = Entries(tuple(pair for pair in every.shapes if pair[0] in own), every.levels)
+    found, errors = map_members(task, _conditional)
+    return RandomEffects(found, errors, entries)
 
 
-def _conditional(objective: Objective, inputs: Inputs) -> RandomEffects:
+def _conditional(objective: Objective, inputs: Inputs) -> tuple[Namespace, Namespace]:
     effects, data = objective.model.effects, objective.view(inputs)  # type: ignore[attr-defined]
     p = objective.model.entries.split(inputs[GIVEN])
     peak = modes.climb(effects.log_joint(p, data), effects.start(data))
@@ -193,4 +212,4 @@ def _conditional(objective: Objective, inputs: Inputs) -> RandomEffects:
         name: jnp.abs(errors[name]) * (1 if isinstance(kind, Interval) else np.nan)
         for name, kind in effects.kinds.items()
     }
-    return RandomEffects(Namespace(values), Namespace(errors))
+    return Namespace(values), Namespace(errors)

@@ -1,5 +1,6 @@
 """Censoring, where values beyond a limit are counted, and truncation, where they are lost."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
-from estimax.errors import ModelError
+from estimax.errors import DataError, ModelError, listed
 from estimax.families import tails
 from estimax.families.base import (
     built_on,
@@ -17,11 +18,15 @@ from estimax.families.base import (
     require_distribution,
     response,
 )
+from estimax.families.design import raw_columns
 from estimax.families.tails import Tailed, Tails, guarded_log_prob, log_between, log_tails
+from estimax.model import columns
 from estimax.model.model import Model
 from estimax.model.quadrature import Panels, far, integrate
 
 Limit = float | str
+
+_UNLIMITED = 1e300
 
 
 class _Limited(Tailed):
@@ -105,10 +110,39 @@ def _limited(kind: type, model: Model, low: Limit, high: Limit) -> Model:
             raise ModelError("Give a limit, as low= or high=.")
 
     def distribution(p: Any, data: Any) -> Any:
-        ends = (number_or_column(end, data) for end in (low, high))
-        return kind(model.log_density(p, data), *ends)
+        return kind(model.log_density(p, data), _limit(low, data), _limit(high, data))
 
-    return built_on(model, distribution)
+    return built_on(model, distribution, prepare=_preparing(model, (low, high)))
+
+
+def _preparing(model: Model, limits: Sequence[Any], marks: Sequence[Any] = ()) -> Any:
+    """An infinite limit is no fault in the data, so it passes the checks as a huge number."""
+
+    def prepare(data: Any) -> Any:
+        data = model.prepare(data)
+        if not any(isinstance(name, str) for name in (*limits, *marks)):
+            return data
+        raws = raw_columns(data)
+        for name in set(marks) & set(raws):
+            if labels := columns.read(name, raws[name]).labels:
+                raise DataError(
+                    f"The column {name!r} must be 1 for a censored row and 0 for others, but it "
+                    f"holds {listed(map(repr, labels))}. Compare it with the label that you mean."
+                )
+        for name in set(limits) & set(raws):
+            values = columns.read_all(raws, {name: float})[name].values
+            if isinstance(values, np.ndarray) and np.isinf(values).any():
+                raws[name] = np.clip(values.astype(float), -_UNLIMITED, _UNLIMITED)
+        return raws
+
+    return prepare
+
+
+def _limit(limit: Any, data: Any) -> Any:
+    found = number_or_column(limit, data)
+    if isinstance(limit, str):
+        return jnp.where(jnp.abs(found) < _UNLIMITED, found, found * np.inf)
+    return found
 
 
 @remembered
@@ -147,7 +181,7 @@ def censored(
         left: A column that is 1 where the true value is at most the recorded one, else 0.
         right: A column that is 1 where the true value exceeds the recorded one, else 0.
         until: A column of upper ends: the true value is above the recorded one and at most
-            this. Where the two are equal, the value is exact.
+            this. It may be infinite. Where the two are equal, the value is exact.
     """
     require_distribution(model, "Censoring")
     if left is None and right is None and until is None:
@@ -159,7 +193,7 @@ def censored(
 
     def log_density(p: Any, data: Any) -> Array:
         marks = [number_or_column(name or 0, data) for name in (left, right)]
-        end = number_or_column(until, data)
+        end = _limit(until, data)
         base, y = model.log_density(p, data), response(model.observed, data)
         found, here = guarded_log_prob(base, y), log_tails(base, y)
         if until:
@@ -169,4 +203,5 @@ def censored(
                 found = jnp.where(mark == 1, tail, jnp.where(mark == 0, found, -np.inf))
         return jnp.where(marks[0] * marks[1] == 1, -np.inf, found)
 
-    return built_on(model, log_density, observed=None, centre=None)
+    prepare = _preparing(model, [until], [left, right])
+    return built_on(model, log_density, observed=None, centre=None, prepare=prepare, inner=model)

@@ -65,7 +65,7 @@ class Mixed(tails.Tailed):
 
     def log_tails(self, x: Array) -> tails.Tails:
         lower, upper = zip(*(tails.log_tails(each, x) for each in self.components), strict=True)
-        return tails.log_sum(self.weighted(lower)), tails.log_sum(self._weighted(upper))
+        return tails.log_sum(self.weighted(lower)), tails.log_sum(self.weighted(upper))
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         first, *keys = jax.random.split(key, len(self.components) + 1)
@@ -194,7 +194,7 @@ def _stacked(kind: Parameter, k: int, observed: Any) -> Parameter:
 
     init = start if callable(kind.init) else kind.init
     shapes = {name: (k, *getattr(kind, name)) for name in ("stack", "shape", "free_shape")}
-    return changed(kind, init=init, levels=(), **shapes)
+    return changed(kind, init=init, levels=(), columns=kind.levels, **shapes)
 
 
 def _slices(data: Any, k: int, observed: Any) -> list[Any]:

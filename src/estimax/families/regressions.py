@@ -13,6 +13,7 @@ from jax import Array
 from estimax.errors import DataError, ModelError, listed, unknown
 from estimax.families import continuous, discrete
 from estimax.families.base import (
+    BuiltIn,
     Kinds,
     built_on,
     changed,
@@ -60,6 +61,9 @@ class _Linear:
         if not isinstance(target, Interval) and not (type(target) is Simplex and not target.stack):
             raise ModelError(f"{name!r} cannot have a linear predictor. Give it a function.")
         shape, design = target.free_shape, self.design
+        classes = target.levels
+        if isinstance(target, Simplex):
+            classes = classes[1:] or tuple(str(i + 1) for i in range(shape[0]))
 
         def start(data: Any) -> Array:
             value = jnp.asarray(target.init(data) if callable(target.init) else target.init)
@@ -71,12 +75,14 @@ class _Linear:
         kinds: Kinds = {}
         if design.intercept:
             known = target.init is not None and self.inverse_link is None
-            kinds["intercept"] = Real(shape=shape, init=start if known else None)
+            intercept = Real(shape=shape, init=start if known else None)
+            kinds["intercept"] = changed(intercept, levels=classes)
         if design.names:
-            kinds["beta"] = changed(Real(shape=(len(design.names), *shape)), levels=design.names)
+            beta = Real(shape=(len(design.names), *shape))
+            kinds["beta"] = changed(beta, levels=design.names, columns=classes)
         if self.groups:
             effect = Real(shape=(len(self.levels), *shape))
-            kinds["effect"] = changed(effect, levels=tuple(map(str, self.levels)))
+            kinds["effect"] = changed(effect, levels=tuple(map(str, self.levels)), columns=classes)
             kinds["effect_scale"] = Positive()
         if not kinds:
             raise ModelError(f"{name!r} has neither an intercept nor a predictor.")
@@ -150,7 +156,7 @@ def regression(
     if not callable(predictors):
         if groups and data is None:
             raise ModelError("groups= needs a table from which to learn the levels. Pass data too.")
-        design = design_for(predictors, data, intercept, "the mean")
+        design = design_for(predictors, data, intercept)
         if observed and design.response not in (None, observed):
             raise ModelError(f"The formula's response is {design.response!r}. Leave observed= out.")
         observed = design.response or observed
@@ -168,7 +174,7 @@ def regression(
         if len(labels) > 2:
             raise DataError(f"{observed!r} has the classes {listed(labels)}. Use a multinomial.")
     rules = {
-        name: rule if callable(rule) else _Linear(design_for(rule, data, True, name), f"{name}_")
+        name: rule if callable(rule) else _Linear(design_for(rule, data), f"{name}_")
         for name, rule in others.items()
     }
     return _assemble(family, main, rules, params or {}, observed, labels)
@@ -223,7 +229,7 @@ def _assemble(
         raise ModelError("Give the priors to the regression, with model.replace(priors=...).")
     priors = dict(family.priors or {})
     if "effect" in kinds and first in linear and main.groups:
-        priors["effect"] = lambda p: dist.Normal(0, p.effect_scale)
+        priors["effect"] = BuiltIn(lambda p: dist.Normal(0, p.effect_scale))
     return built_on(
         family,
         distribution,
@@ -264,7 +270,7 @@ def multinomial_regression(
     if classes is None:
         if data is None:
             raise ModelError("Pass classes=, or a table from which to learn them.")
-        name = design_for(predictors, data, True, "the mean").response
+        name = design_for(predictors, data).response
         found = labels_in(column(name or options.get("observed", "y"), raw_columns(data)))
         classes = len(found) if np.array_equal(found, range(len(found))) else found
     return regression(discrete.categorical(classes), predictors, data, **options)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from estimax.errors import ModelError, unknown
-from estimax.families.base import Kinds, predictor_of, united
+from estimax.errors import ModelError, listed, unknown
+from estimax.families.base import BuiltIn, Kinds, predictor_of, united
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter
@@ -66,7 +66,12 @@ class Scopes:
         return found or None
 
     def _scoped(self, part: str, prior: Any) -> Any:
-        return prior if hasattr(prior, "log_prob") else lambda p: prior(self.own(part, p))
+        def scoped(p: Namespace) -> Any:
+            return prior(self.own(part, p))
+
+        if hasattr(prior, "log_prob"):
+            return prior
+        return BuiltIn(scoped) if isinstance(prior, BuiltIn) else scoped
 
     def _check_shared(self, name: str) -> None:
         models = self.models.values()
@@ -81,7 +86,8 @@ class Scopes:
             return kind.shape, kind.range, kind.levels, ends
 
         if any(outline(kind) != outline(kinds[0]) for kind in kinds):
+            found = listed(f"{k} for {list(k.levels)}" if k.levels else k for k in kinds)
             raise ModelError(
-                f"The models declare {name!r} differently: {kinds}. To share it, give it the same "
-                "shape, range and levels in each."
+                f"The models declare {name!r} differently: {found}. To share it, give it the "
+                "same shape, range and levels in each."
             )

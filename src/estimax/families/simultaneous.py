@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from estimax.errors import DataError, listed
-from estimax.families.base import Family, can_simulate, drawn, remembered, started_on
+from estimax.families.base import Family, drawn, remembered, started_on
 from estimax.families.scope import Scopes
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
+from estimax.model.simulation import can_simulate
 
 
 @remembered

@@ -137,6 +137,7 @@ def quantile(distribution: Any, q: Array) -> Array:
 
     pair = jnp.full(q.shape, -largest), jnp.full(q.shape, largest)
     found = lax.stop_gradient(number(lax.fori_loop(0, 8 * q.dtype.itemsize, halve, pair)[1]))
+    found = jnp.where(jnp.abs(found) <= jnp.finfo(q.dtype).tiny, 0, found)  # a point mass at 0
     return jnp.round(found) if distribution.support.is_discrete else found
 
 

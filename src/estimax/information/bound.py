@@ -35,6 +35,7 @@ class Spread(Tabular):
     shape: Shape = field(metadata={"static": True})
     title: str = field(metadata={"static": True})
     message: str = field(metadata={"static": True})
+    groups: Any = field(default=None, kw_only=True, metadata={"static": True})  # of a `by=` batch
 
     @property
     def names(self) -> list[str]:
@@ -65,7 +66,7 @@ class Spread(Tabular):
             return super().to_frame()
         errors = zip(self.names, np.asarray(self.errors).T, strict=True)
         values = dict(zip(self.names, np.asarray(self.values).T, strict=True))
-        return batch_frame({}, values, {f"{name}_stderr": column for name, column in errors})
+        return batch_frame(self.groups or {}, values, {f"{n}_stderr": e for n, e in errors})
 
     def table(self) -> Table:
         values, errors, notes = np.asarray(self.values), np.asarray(self.errors), [self.message]
@@ -145,8 +146,9 @@ def bound(task: Task, information: Information, wanted: Quantity) -> Bound:
         message = (
             f"The information has Monte Carlo errors up to {np.max(np.divide(*diagonals)):.1%}."
         )
+    groups = task.groups or None
     title = f"The Cramér-Rao bound, from the {TITLES[information.kind]}"
-    return Bound(values, cov, wanted.shape, title, message, ok[()], information)
+    return Bound(values, cov, wanted.shape, title, message, ok[()], information, groups=groups)
 
 
 def _inverse(

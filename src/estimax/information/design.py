@@ -41,8 +41,8 @@ def design(
     n = None if n is None else check_count("n", n)
     raws = {} if data is None else _prepared(model, data)
     name = observed_column(model)
-    seen = data is not None and (model.observed is None or name in raws)
-    seen = seen and not (model.observed is not None and raws[name] is _ABSENT)
+    seen = data is not None and (model.outcome is None or name in raws)
+    seen = seen and not (model.outcome is not None and raws[name] is _ABSENT)
     if not seen:
         raws.pop(name, None)
         if name == ARRAY and raws:
@@ -66,7 +66,7 @@ def design(
         raise ModelError(f"A value is missing for {absent}. Give one for every parameter.")
     arrays = {name: column.values for name, column in found.items()} | {GIVEN: given}
     part = Part(bind(model, form, arrays, request), {}, arrays, np.zeros(1, int))
-    task = Task(request, (part,), None, labels_of(found) | dict(labels or {}))
+    task = Task(request, (part,), None, labels_of(found) | dict(labels or {}), data=data)
     return (task if data is None or n is None else resized(task, n)), seen
 
 
@@ -77,7 +77,8 @@ def resized(task: Task, n: int) -> Task:
     arrays = task.inputs()
     arrays |= {name: arrays[name][rows] for name in (*objective.rows, WEIGHTS) if name in arrays}
     part = Part(objective.with_rows(n), {}, arrays, np.zeros(1, int))
-    return Task(task.request, (part,), None, task.labels)
+    kept = rows if task.kept is None else task.kept[rows]
+    return Task(task.request, (part,), None, task.labels, kept=kept, data=task.data)
 
 
 def check_values(task: Task, ignore: Sequence[str] = ()) -> None:
@@ -109,19 +110,11 @@ def _prepared(model: Model, data: Any) -> dict[str, Any]:
             raise
         # Preparing may need the observed column, even though nothing after it does.
         with suppress(KeyError, ValueError):
-            given = native(raws)
+            given = columns.native(raws)
             rows = max(len(each) for each in given.values() if np.ndim(each))
             filled = model.prepare(given | {name: np.zeros(rows)})
             return columns.split(filled) | {name: _ABSENT}
         raise
-
-
-def native(raws: Mapping[str, Any]) -> dict[str, Any]:
-    """The columns as the user holds them."""
-    if columns.is_table(table := raws.get(ARRAY)):
-        assert table is not None
-        return {str(name): table.get_column(name).to_native() for name in table.columns}
-    return dict(raws)
 
 
 def rows_are_alike(model: Model) -> bool:
@@ -149,10 +142,10 @@ def _shapes(model: Model, raws: Mapping[str, Any], rows: int) -> tuple[tuple[int
 
 def _shape(model: Model, raws: Mapping[str, Any], n: int | None) -> tuple[int, ...]:
     """That of the observed values: the distribution's own, with rows added if it has none."""
-    if model.observed is None:
-        return (n or 1,)
     lengths = [shape[0] for name in raws if name != ARRAY and (shape := _known(name, raws[name]))]
     rows = max(lengths, key=lengths.count) if lengths else n or 1
+    if model.observed is None:
+        return (rows,)
     batch, event = _shapes(model, raws, rows)
     if lengths:
         has_rows = bool(batch) and batch[0] in lengths

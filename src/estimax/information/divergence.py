@@ -103,7 +103,7 @@ def kl_divergence(
     for fit in (each for each in (p, q) if isinstance(each, Fit) and each.source.fetch):
         task = one_fit(fit, "ex.kl_divergence").task()
         if data is None and len(task.objective.shapes) > 1:
-            data = nested({name: task.arrays[name] for name in task.objective.shapes})
+            data = nested(task.table())
     (a, truth, rows), (b, other, more) = _read(p, data, n, True), _read(q, data, n, False)
     rows = rows or more
     if a.objective is None and b.objective is None:

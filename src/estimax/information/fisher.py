@@ -144,7 +144,7 @@ def subject(
     if params is None:
         raise ModelError("Give the parameter values as the second argument, or pass a fit.")
     if data is None and kind == "expected" and isinstance(model, Model):
-        if model.observed is model.support is model.simulate is None:
+        if not simulation.can_simulate(model):
             raise simulation.refusal(model, "The expected information", _INSTEAD)
         if n is None or not rows_are_alike(model):
             return design(model, params, None, n, fixed)[0], None, None

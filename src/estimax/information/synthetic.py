@@ -10,7 +10,7 @@ from jax import Array
 
 from estimax.errors import ModelError, check_count
 from estimax.execute.devices import is_traced
-from estimax.information.design import check_values, design, native, resized
+from estimax.information.design import check_values, design, resized
 from estimax.model import columns, simulation
 from estimax.model.columns import ARRAY, SEPARATOR
 from estimax.model.model import Model
@@ -62,12 +62,32 @@ def simulate(
     drawn = draw_data(task, as_key(seed), count or 1)
     check_values(task, list(drawn))
     found = {name: task.arrays[name] for name in task.objective.shapes}
+    drawn = labelled(task, drawn)
     if count is None:
-        if data is not None and n is None and ARRAY not in found:
-            found |= native(columns.split(data))  # which `prepare` may need again
+        if task.data is not None and task.kept is None and ARRAY not in found:
+            found |= columns.native(columns.split(task.data))  # for `prepare`, or another model
         return nested(found | {name: values[0] for name, values in drawn.items()})
     xp = array_module(next(iter(drawn.values())))
     return nested({n: xp.broadcast_to(v, (count, *v.shape)) for n, v in found.items()} | drawn)
+
+
+def labelled(task: Task, drawn: Inputs) -> Inputs:
+    """Classes whose labels are numbers, as those numbers: codes would be mistaken for them."""
+    name = task.model.outcome or ""
+    labels = () if is_traced() or name not in drawn else class_labels(task)
+    if not labels or isinstance(labels[0], str):
+        return drawn
+    return drawn | {name: np.take(labels, drawn[name].astype(int))}
+
+
+def class_labels(task: Task) -> tuple[Any, ...]:
+    """Those of the outcome, if it has any. A family may know them before there are data."""
+    name = simulation.observed_column(task.model)
+    if name in task.labels or type(task.model) is Model:
+        return task.labels.get(name, ())
+    blank = {name: np.full(task.objective.shapes[name], np.nan)}
+    prepared = columns.split(task.model.prepare(nested(task.table() | blank)))
+    return columns.read(name, prepared[name]).labels or ()
 
 
 def one_fit(fit: Any, purpose: str) -> Any:

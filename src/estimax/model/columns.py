@@ -23,6 +23,22 @@ class Column(NamedTuple):
     text: bool = False  # whether the labels were plain text rather than declared categories
 
 
+class Reordered(tuple[Any, ...]):
+    """Sorted labels, of a column whose categories were `declared` to have another order."""
+
+    declared: tuple[Any, ...]
+
+
+def refuse_reordered(name: str, labels: Any) -> None:
+    """For a use in which the order of the codes may matter."""
+    if isinstance(labels, Reordered):
+        raise DataError(
+            f"The categories of {describe(name)} are ordered as {listed(labels.declared)}, but "
+            f"codes follow the sorted labels: {listed(labels)}. Pass the codes that you mean, as "
+            "from .cat.codes in pandas or .to_physical() in Polars."
+        )
+
+
 def describe(name: str) -> str:
     return "the data" if name == ARRAY else f"column {name.replace(SEPARATOR, '.')!r}"
 
@@ -120,6 +136,7 @@ def _as_quantity(name: str, column: Column) -> Column:
         )
     if column.text or any(re.fullmatch(r"[-+]?[\d. ]+,\d+", str(label)) for label in labels):
         raise refuse_text(name, column)
+    refuse_reordered(name, labels)
     return column
 
 
@@ -142,7 +159,7 @@ def check_aligned(raws: Mapping[str, Any]) -> None:
 def recode(name: str, column: Column, labels: Sequence[Any]) -> Column:
     """`column` as codes for `labels`, which come from other data."""
     if column.labels == tuple(labels):
-        return column
+        return column._replace(labels=tuple(labels))
     values = np.asarray(column.values, float)
     gaps = np.isnan(values)
     present, codes = np.unique(values[~gaps], return_inverse=True)
@@ -195,6 +212,14 @@ def refuse_text(name: str, column: Column) -> DataError:
     )
 
 
+def native(raws: Mapping[str, Any]) -> dict[str, Any]:
+    """The columns as the user holds them."""
+    if is_table(table := raws.get(ARRAY)):
+        assert table is not None
+        return {str(name): table.get_column(name).to_native() for name in table.columns}
+    return dict(raws)
+
+
 def _as_array(name: str, raw: Any) -> Any:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in (raw if isinstance(raw, list) else ())):
         return jax.numpy.asarray(raw)
@@ -217,8 +242,13 @@ def _from_series(name: str, series: Any) -> Column:
         return _from_array(name, values)
     # Polars pools the labels of all its plain categoricals, so only those present count there.
     pooled = dtype == nw.Categorical and series.implementation.is_polars()
-    declared = series.drop_nulls().unique() if pooled else series.cat.get_categories()
-    return _coded(values, set(declared.to_list()), text=False)
+    declared = (series.drop_nulls().unique() if pooled else series.cat.get_categories()).to_list()
+    column = _coded(values, set(declared), text=False)
+    if pooled or not nw.is_ordered_categorical(series) or column.labels == tuple(declared):
+        return column
+    labels = Reordered(column.labels or ())
+    labels.declared = tuple(declared)
+    return column._replace(labels=labels)
 
 
 def _from_array(name: str, array: Any) -> Column:

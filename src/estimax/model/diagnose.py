@@ -9,7 +9,9 @@ import numpy as np
 
 from estimax.errors import DataError, ModelError, listed
 from estimax.model.columns import describe, rows_named
-from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, loaded
+from estimax.program.flat import rewrite
+from estimax.program.rules import ZERO_LOG_ZERO
 from estimax.solve.terrain import scatter
 
 
@@ -73,21 +75,26 @@ def bad_values(
     )
 
 
+def _ever_finite(objective: Objective, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+    def visit(seen: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        p = objective.space.constrain(x, inputs[GIVEN])
+        finite = jnp.isfinite(rewrite(objective.weighted_terms, ZERO_LOG_ZERO)(p, inputs))
+        return seen | finite, jnp.all(finite)
+
+    start = objective.start(inputs)
+    points = jnp.vstack([start, scatter(start, objective.space.ends)])
+    return jax.lax.scan(visit, jnp.zeros(objective.term_shape[:1], bool), points)
+
+
+def ever_finite(objective: Objective, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+    """Which terms are finite at some start, near or far; and at which starts all of them are."""
+    return jax.device_get(objective.kernel(_ever_finite)(loaded(inputs)))
+
+
 def impossible(objective: Objective, inputs: Inputs, numbering: Any = None) -> ValueError:
-    """Blame rows only if no start, near or far, gives them a finite density."""
-
-    def ever_finite(inputs: Inputs) -> tuple[jax.Array, jax.Array]:
-        def visit(seen: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-            p = objective.space.constrain(x, inputs[GIVEN])
-            finite = jnp.isfinite(objective.weighted_terms(p, inputs))
-            return seen | finite, jnp.all(finite)
-
-        start = objective.start(inputs)
-        points = jnp.vstack([start, scatter(start, objective.space.ends)])
-        return jax.lax.scan(visit, jnp.zeros(objective.term_shape[:1], bool), points)
-
+    """Blame rows only if no start gives them a finite density."""
     inputs = {name: np.asarray(values, float) for name, values in inputs.items()}
-    seen, whole = map(np.asarray, jax.jit(ever_finite)(inputs))
+    seen, whole = ever_finite(objective, inputs)
     if seen.all():
         part = "prior" if whole.any() else "log-density"
         return ModelError(

@@ -17,7 +17,7 @@ class Entries:
     """Plain data, so that a result can be read without its model."""
 
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
-    levels: tuple[tuple[str, tuple[str, ...]], ...] = ()  # names for a parameter's first axis
+    levels: tuple[tuple[tuple[str, int], tuple[str, ...]], ...] = ()  # names along (name, axis)
 
     @cached_property
     def slices(self) -> dict[str, slice]:
@@ -36,9 +36,8 @@ class Entries:
         levels = dict(self.levels)
 
         def label(name: str, index: tuple[Any, ...]) -> str:
-            if name in levels:
-                index = (levels[name][index[0]], *index[1:])
-            return f"{name}[{','.join(map(str, index))}]" if index else name
+            named = (levels[name, a][i] if (name, a) in levels else i for a, i in enumerate(index))
+            return f"{name}[{','.join(map(str, named))}]" if index else name
 
         return tuple(label(name, i) for name, shape in self.shapes for i in np.ndindex(shape))
 

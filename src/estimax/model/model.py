@@ -58,6 +58,7 @@ class Model:
     stochastic: bool
     entries: Entries
     prior: Prior
+    inner: "Model | None" = None  # of one plain observation, if this is built on such a model
     _memo: dict[Hashable, Any]
 
     def __init__(
@@ -85,7 +86,12 @@ class Model:
         if support is not None and not (len(support) == 2 and support[0] < support[1]):
             raise ModelError(f"support must be (low, high) with low < high, not {support}.")
         shapes = tuple((name, kind.shape) for name, kind in kinds.items())
-        levels = tuple((name, kind.levels) for name, kind in kinds.items() if kind.levels)
+        levels = tuple(
+            ((name, axis), names)
+            for name, kind in kinds.items()
+            for axis, names in enumerate((kind.levels, kind.columns))
+            if names
+        )
         vars(self).update(
             log_density=log_density,
             params=Namespace(kinds),
@@ -125,6 +131,13 @@ class Model:
     def prepare(self, data: Any) -> Any:
         """The users' data as `log_density` wants it. A subclass may build a design matrix here."""
         return data
+
+    @property
+    def outcome(self) -> str | None:
+        """The column that the model explains, if that is known."""
+        if self.observed is None:
+            return None if self.inner is None else self.inner.outcome
+        return self.observed if isinstance(self.observed, str) else columns.ARRAY
 
     def terms(self, p: Namespace, view: Any, key: Array | None = None) -> Array:
         """The log-density as the user returned it, or that of the observed values."""

@@ -23,6 +23,7 @@ class Parameter:
     free_event: tuple[int, ...] = ()
     range: str
     levels: tuple[str, ...] = ()  # names for the entries along the first axis
+    columns: tuple[str, ...] = ()  # and along the second
 
     def __init__(self, *, init: Any = None, shape: Shape = None):
         self.init = init if init is None or callable(init) else as_numbers(init)

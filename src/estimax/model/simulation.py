@@ -27,7 +27,17 @@ Sampler = Callable[[Array], Inputs]
 
 
 def observed_column(model: Model) -> str:
-    return model.observed if isinstance(model.observed, str) else ARRAY
+    return model.outcome or ARRAY
+
+
+def can_simulate(model: Model) -> bool:
+    return any(way is not None for way in (model.observed, model.simulate, model.support))
+
+
+def predictor(model: Model) -> Model:
+    """The model of a new observation: one that is not censored, say."""
+    inner = None if can_simulate(model) else model.inner
+    return inner if inner is not None and inner.entries == model.entries else model
 
 
 def response(objective: Objective) -> str:
@@ -166,7 +176,7 @@ def _own(objective: Objective, key: Array, p: Namespace, inputs: Inputs) -> Inpu
     assert objective.model.simulate is not None
     with explained("The simulate function"):
         found = columns.split(objective.model.simulate(key, p, objective.view(inputs)))
-    if ARRAY in found and objective.model.observed is not None:
+    if ARRAY in found:
         found = {observed_column(objective.model): found[ARRAY]}
     found = {name: values for name, values in found.items() if name in objective.shapes}
     for name, values in found.items():

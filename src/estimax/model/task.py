@@ -1,13 +1,15 @@
 """One data set or many, read and bound to a model: what every verb works on."""
 
+import statistics
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from estimax.errors import DataError, ModelError, check_choice, unknown
-from estimax.execute.chunks import Ragged, cut
+from estimax.execute.chunks import Ragged, cut, pick
 from estimax.execute.devices import is_traced
 from estimax.model import columns
 from estimax.model.independence import require_independent, require_terms
@@ -68,11 +70,13 @@ class Task:
     count: int | None  # of members; None for one data set
     labels: Mapping[str, Any] = field(default_factory=dict)  # of the categorical columns
     groups: Mapping[str, np.ndarray] = field(default_factory=dict)  # each member's `by` values
-    kept: np.ndarray | None = None  # the rows of one data set that were not dropped
+    kept: np.ndarray | None = None  # the rows of `data` in use, if not each one once
     dropped: int = 0
     data: Any = None  # as it was given, for columns that the model does not read
 
     def __post_init__(self) -> None:
+        if isinstance(observed := self.model.observed, str):
+            columns.refuse_reordered(observed, self.labels.get(observed))
         for name in self.parts[0].objective.unused.intersection(self.labels):
             raise ModelError(
                 f"The model reads {columns.describe(name)} to no effect, as when it is compared "
@@ -95,6 +99,25 @@ class Task:
 
     def inputs(self) -> Inputs:
         return loaded(self.arrays)
+
+    def table(self) -> dict[str, columns.Column]:
+        """One data set's rows in use, with the columns that only another model would read."""
+        found = {}
+        for name, raw in ({} if self.data is None else columns.split(self.data)).items():
+            if name != columns.ARRAY:
+                with suppress(DataError):  # dates, say
+                    found[name] = columns.read(name, raw)
+        if self.kept is not None and found:
+            rows = statistics.mode(column.values.shape[:1] for column in found.values())
+            found |= {
+                name: column._replace(values=pick(column.values, self.kept))
+                for name, column in found.items()
+                if column.values.shape[:1] == rows
+            }
+        return found | {
+            name: columns.Column(self.arrays[name], self.labels.get(name))
+            for name in self.objective.shapes
+        }
 
     def changed(self, given: Any = None, **form: Any) -> "Task":
         """The same data with other starting or fixed values, or another target."""

@@ -17,7 +17,7 @@ from estimax.results.posterior import Posterior
 from estimax.solve.status import is_valid
 from estimax.uncertainty import profiles
 from estimax.uncertainty.derived import derive, two_sided
-from estimax.uncertainty.prediction import _from_prior as prior_draws
+from estimax.uncertainty.predictive import prior_draws
 
 
 def profile(fit: Fit, of: Any, *, level: float = 0.95, ax: Any = None) -> Any:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from estimax.errors import DataError, ModelError
+from estimax.errors import DataError, ModelError, listed
 from estimax.model.batches import make_task
 from estimax.model.entries import Entries
-from estimax.model.model import Model
+from estimax.model.model import Model, check_model
 from estimax.model.task import Request, Task
 
 
@@ -30,6 +30,8 @@ class Outline:
         if task.dropped:
             rows = f"{task.dropped} row{'s' * (task.dropped > 1)}"
             notes += (f"Dropped {rows} with missing values.",)
+        if 1 < len(classes := task.labels.get(task.model.outcome or "", ())) <= 10:
+            notes += (f"The classes, from 0, are {listed(map(repr, classes), 10)}.",)
         if objective.differenced:
             notes += (
                 "Shape derivatives of incomplete gamma or beta functions are finite differences.",
@@ -82,6 +84,16 @@ class Source:
             raise ModelError("This result has lost its model, as a pickled one does. Pass model=.")
         return model
 
+    def model_for(self, outline: Outline, model: Model | None) -> Model:
+        model = self.the_model(model)
+        check_model(model)
+        if model.entries != outline.entries:
+            raise ModelError(
+                f"This model's parameters ({listed(model.entries.labels)}) are not those of the "
+                f"result ({listed(outline.entries.labels)})."
+            )
+        return model
+
     def task(self, outline: Outline, values: Any, model: Model | None, data: Any) -> Task:
         """The result's task, started from `values`; rebuilt if `model` or `data` is given."""
         if data is None and self.fetch is not None and model in (None, self.model):
@@ -90,9 +102,7 @@ class Source:
             raise ModelError("This result does not hold the data it came from. Pass data= too.")
         request = self.request or Request(batch=values.ndim > 1)
         request = request._replace(target=outline.target, init=None, fixed=None)
-        task = make_task(self.the_model(model), data, request, self.labels)
-        if task.model.entries != outline.entries:
-            raise ModelError("This model's parameters are not those of the result.")
+        task = make_task(self.model_for(outline, model), data, request, self.labels)
         return task.changed(values, fixed=outline.fixed)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -135,7 +135,10 @@ class Posterior(Tabular):
             if observed:
                 values = task.arrays[ARRAY if observed is True else observed]
                 groups["observed_data"] = {name: np.asarray(values)}
-        return arviz.from_dict(**groups) if arviz.__version__ < "1" else arviz.from_dict(groups)
+        axes = {"{}_dim_{}".format(*at): list(names) for at, names in self.outline.entries.levels}
+        if arviz.__version__ < "1":
+            return arviz.from_dict(**groups, coords=axes)
+        return arviz.from_dict(groups, coords=axes)
 
     def __len__(self) -> int:
         if not self.batched:

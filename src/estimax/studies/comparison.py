@@ -11,7 +11,6 @@ from estimax.errors import DataError, ModelError, listed, warn
 from estimax.information.synthetic import one_fit
 from estimax.model.columns import describe
 from estimax.model.objective import WEIGHTS
-from estimax.model.simulation import observed_column
 from estimax.model.task import Task
 from estimax.report.table import Table, Tabular
 from estimax.results.diagnostics import psis
@@ -118,8 +117,7 @@ def _difference(one: Task, other: Task) -> str:
     if not np.array_equal(a.get(WEIGHTS, ones), b.get(WEIGHTS, ones)):
         return "their weights differ"
     left, right = (
-        [observed_column(task.model)] if task.model.observed else task.objective.rows
-        for task in (one, other)
+        [task.model.outcome] if task.model.outcome else task.objective.rows for task in (one, other)
     )
     # Design matrices may differ, but a plain column of one name may well be the outcome.
     for name in set(left) & set(right):

@@ -9,7 +9,7 @@ import numpy as np
 from estimax.errors import ModelError, check_choice, listed
 from estimax.estimate.engine import Settings, maximise
 from estimax.information.quantity import Of, Quantity, quantity
-from estimax.information.synthetic import nested
+from estimax.information.synthetic import labelled, nested
 from estimax.model.batches import make_task
 from estimax.model.columns import ARRAY
 from estimax.model.entries import Entries
@@ -74,13 +74,13 @@ class Trial:
         if isinstance(estimator, str):
             target = "likelihood" if estimator == "mle" else "joint"
             return self._of_fits(refit(task.changed(target=target), drawn, self.settings))
-        shared = {name: np.asarray(task.arrays[name]) for name in task.objective.shapes}
+        drawn = labelled(task, drawn)
         if isinstance(estimator, Model):
             request = Request(batch=True if ARRAY in drawn else tuple(drawn))
-            rival = make_task(estimator, nested(shared | drawn), request)
+            rival = make_task(estimator, nested(task.table() | drawn), request)
             return self._of_fits(maximise(rival, self.settings))
-        types = dict(task.objective.form.layout)
-        shared = {name: values.astype(types[name]) for name, values in shared.items()}
+        layout = task.objective.form.layout
+        shared: Inputs = {n: np.asarray(task.arrays[n], kind) for n, kind in layout}
         values, given = np.full((count, len(self.truth)), np.nan), np.zeros(len(self.truth), bool)
         for i in range(count):
             data = nested(shared | {name: column[i] for name, column in drawn.items()})

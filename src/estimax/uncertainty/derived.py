@@ -1,6 +1,7 @@
 """Functions of the parameters, with their errors."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -80,18 +81,19 @@ def derive(fit: Fit | Posterior, function: Of) -> Derived:
         3.00 +- 3.46
     """
     wanted = quantity(function, check_result(fit).outline.entries)
+    result = partial(Derived, groups=fit.source.groups or None)
     if isinstance(fit, Posterior):
         samples = wanted.at(fit.samples)
         flat = pooled(samples)
         mean = flat.mean(axis=-2)
         centred = flat - mean[..., None, :]
         cov = centred.mT @ centred / (flat.shape[-2] - 1)
-        return Derived(mean, cov, wanted.shape, "Posterior mean and deviation", "", samples)
+        return result(mean, cov, wanted.shape, "Posterior mean and deviation", "", samples)
     local = linearised(fit, wanted)
     message = "" if is_traced() else missing_errors(fit, local.errors(), wanted)
     if message:
         warn(message)
-    return Derived(local.values, local.cov(), wanted.shape, "By the delta method", message)
+    return result(local.values, local.cov(), wanted.shape, "By the delta method", message)
 
 
 def check_result(result: Any) -> Any:

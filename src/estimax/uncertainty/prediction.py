@@ -1,9 +1,9 @@
 """Predictions for new observations: plug-in, posterior and prior."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +12,12 @@ from scipy import special
 
 from estimax.errors import DataError, ModelError, check_count, check_level, warn
 from estimax.information.design import check_values, design, resized
-from estimax.information.synthetic import draw_data, nested, one_fit
+from estimax.information.synthetic import class_labels, draw_data, nested, one_fit
 from estimax.model import columns, simulation
 from estimax.model.model import Model
-from estimax.model.objective import GIVEN
+from estimax.model.objective import GIVEN, objective_for
 from estimax.model.seeds import Seed, as_generator, as_key
-from estimax.model.task import Task
+from estimax.model.task import Task, alone
 from estimax.report.table import Table, Tabular
 from estimax.results.fit import Fit
 from estimax.results.posterior import Posterior
@@ -46,7 +46,7 @@ class Prediction(Tabular):
     _task: Task
     _points: np.ndarray  # the parameter values to average over
     _cov: np.ndarray | None  # of the one point of a plug-in prediction
-    _seen: bool  # whether the data hold observed values
+    _scored: Callable[[], Task] | None  # for the observed values, if the data hold any
     _count: int
     _key: jax.Array
 
@@ -78,7 +78,7 @@ class Prediction(Tabular):
     @property
     def classes(self) -> list[Any]:
         """The labels of the columns of `probabilities`."""
-        known = self._task.labels.get(simulation.response(self._task.objective))
+        known = class_labels(self._task)
         return list(known or range(self.probabilities.shape[-1]))
 
     @cached_property
@@ -106,9 +106,11 @@ class Prediction(Tabular):
     @cached_property
     def log_density(self) -> np.ndarray:
         """The log predictive density, or probability, of each observed value in the data."""
-        if not self._seen:
+        if self._scored is None:
             raise DataError("The data hold no observed values. Add them, or use density_at.")
-        return self._run(predictive.log_density, self._points)
+        task = self._scored()
+        kernel = task.objective.kernel(predictive.log_density, "large")
+        return np.asarray(kernel(task.inputs(), self._points))
 
     @property
     def density(self) -> np.ndarray:
@@ -138,8 +140,9 @@ class Prediction(Tabular):
                 parts |= dict(zip(("low", "high"), self.interval, strict=True))
         parts = {name: np.ravel(values) for name, values in parts.items()}
         rows = len(next(iter(parts.values()))) if parts else np.size(self.log_density)
-        if self._seen and np.size(self.log_density) == rows:
-            parts["log density"] = np.ravel(self.log_density)
+        with suppress(DataError):
+            if np.size(self.log_density) == rows:
+                parts["log density"] = np.ravel(self.log_density)
         note = f"Intervals are {percent}: first for the mean, then for a new observation."
         title = f"{self.kind.capitalize()} predictions"
         return Table(title, {"row": np.arange(rows)} | parts, [note * ("low" in parts)])
@@ -159,7 +162,7 @@ class Prediction(Tabular):
         if model.observed is None and simulation.route(self._task.objective) != "support":
             mean = self._one_column().mean(axis=0)
             return _Band(mean, mean * np.nan, Limits(mean * np.nan, mean * np.nan))
-        if model.observed is not None and not self._seen:
+        if model.observed is not None and self._scored is None:
             simulation.require_simulation(self._task.objective, "Predicting unobserved rows")
         return self._band(predictive.mean, *self._run(predictive.support, self._points[0]))
 
@@ -233,39 +236,36 @@ def predict(
     if isinstance(result, Model):
         model, kind = result, "prior" if params is None else "plug-in"
         if params is None:
-            points = _from_prior(result, count, key)
+            points = predictive.prior_draws(result, count, key)
         else:
             cov = np.zeros((result.entries.size,) * 2)
     else:
         one_fit(check_result(result), "ex.predict")
         if params is not None:
             raise ModelError("A result supplies its own parameters. With params=, pass the model.")
-        model, labels = result.source.the_model(model), result.source.labels
+        model, labels = result.source.model_for(result.outline, model), result.source.labels
         if isinstance(result, Fit):
             kind, points, cov = "plug-in", np.asarray(result.report.estimate)[None], result.cov
         else:
             kind, points = "posterior", pooled(result.samples)
         if not result.ok:
             warn(result.message)
-    if data is None and not isinstance(result, Model):
-        task, seen = result.task(model), n is None
-        task = task if n is None else resized(task, n)
-    else:
-        task, seen = design(model, params, data, n, labels=labels)
+
+    def bound_to(chosen: Model) -> tuple[Task, bool]:
+        if data is not None or isinstance(result, Model):
+            return design(chosen, params, data, n, labels=labels)
+        own = result.task()
+        task = alone(objective_for(chosen, own.objective.form), own.arrays, own)
+        return (task, True) if n is None else (resized(task, n), False)
+
+    def scored() -> Task:
+        """A censored row is scored as censored."""
+        whole = task if model is task.model else bound_to(model)[0]
+        return whole if whole.objective.term_shape else task
+
+    task, seen = bound_to(simulation.predictor(model))
     points = np.asarray(task.arrays[GIVEN])[None] if points is None else points
     task = task.changed(points[0])
-    check_values(task, [simulation.observed_column(model)] if model.observed else [])
-    return Prediction(kind, level, task, points, cov, seen, count, jax.random.fold_in(key, 1))
-
-
-def _from_prior(model: Model, count: int, key: jax.Array) -> np.ndarray:
-    def many(key: jax.Array) -> jax.Array:
-        return jax.vmap(partial(predictive.prior_draw, model))(jax.random.split(key, count))
-
-    found = np.asarray(model.cached(("prior draws", count), lambda: jax.jit(many))(key))
-    if np.isnan(found).any():
-        raise ModelError(
-            "A prior has almost no mass in its parameter's range, so it cannot be drawn from. "
-            "Give it as a truncated distribution."
-        )
-    return found
+    check_values(task, [model.outcome] if model.outcome else [])
+    key = jax.random.fold_in(key, 1)
+    return Prediction(kind, level, task, points, cov, scored if seen else None, count, key)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -115,7 +116,20 @@ def log_density(objective: Objective, inputs: Inputs, points: Array) -> Array:
     return jax.nn.logsumexp(terms, axis=0) - np.log(len(points))
 
 
-def prior_draw(model: Model, key: Array) -> Array:
+def prior_draws(model: Model, count: int, key: jax.Array) -> np.ndarray:
+    def many(key: jax.Array) -> jax.Array:
+        return jax.vmap(partial(_prior_draw, model))(jax.random.split(key, count))
+
+    found = np.asarray(model.cached(("prior draws", count), lambda: jax.jit(many))(key))
+    if np.isnan(found).any():
+        raise ModelError(
+            "A prior has almost no mass in its parameter's range, so it cannot be drawn from. "
+            "Give it as a truncated distribution."
+        )
+    return found
+
+
+def _prior_draw(model: Model, key: Array) -> Array:
     """All entries, each drawn once those that its prior reads have been."""
     prior = model.prior
     values: dict[str, Array] = {}
