@@ -111,7 +111,8 @@ def _dense(objective: Objective, inputs: Inputs, start: Array) -> Modes:
         number, noise = turn
         errors, trusted = jnp.sqrt(jnp.diag(first.cov)), jnp.isfinite(first.log_mass)
         other = multistart.elsewhere(objective, inputs, first.x, errors, trusted, noise, number - 1)
-        state = kernels.climb(objective, inputs, jnp.where(number == 0, origin, other))
+        start = jnp.where(number == 0, origin, other)
+        state = kernels.climb(objective, lambda x: objective(x, inputs), start)
         value, gradient, curvature = state.here
         cov = invert(curvature)
         peaked = (gradient @ cov @ gradient < 1e-3) & jnp.all(~logarithmic | (jnp.diag(cov) < 1e3))

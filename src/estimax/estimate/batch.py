@@ -18,6 +18,7 @@ from estimax.execute.devices import on_cpu
 from estimax.execute.lanes import run_in_lanes
 from estimax.execute.workers import in_order, in_parallel, progress_bar
 from estimax.model.objective import Inputs, Objective, loaded, objective_for
+from estimax.model.sufficient import from_statistics, has_statistics, statistics
 from estimax.model.task import Part, Task
 from estimax.program.derivatives import Quadratic
 from estimax.program.hoist import Hoisted
@@ -44,16 +45,23 @@ def sizes(objective: Objective) -> tuple[int, int]:
         work *= max(objective.space.size // 4, 1)
     budget, most, turns = (2**13, 64, 64) if on_cpu() else (2**24, 2**16, 4)
     lanes = int(np.clip(2 ** np.floor(np.log2(budget / work)), 1, most))
-    return lanes, int(
-        np.clip(2**22 // work, 1, max(lanes * turns, 128))
-    ) if on_cpu() else lanes * turns
+    if not on_cpu():
+        return lanes, lanes * turns
+    return lanes, int(np.clip(2**22 // work, 1, max(lanes * turns, 128)))
 
 
 def _in_lanes(objective: Objective, own: Inputs, shared: Inputs, count: Array) -> Report:
     ends = objective.space.ends
+    summed = has_statistics(objective) and objective.precision(own | shared) == np.float64
 
     def evaluate(x: Array, own: Inputs, shared: Inputs) -> Quadratic:
-        return kernels.expansion(lambda x: objective(x, own | shared), objective, x)
+        inputs = own | shared
+        if not summed:
+            return kernels.expansion(lambda x: objective(x, inputs), objective, x)
+        sums = statistics(objective, inputs)  # which are hoisted out of the climb
+        return kernels.expansion(
+            lambda x: from_statistics(objective, x, inputs, sums), objective, x
+        )
 
     x = jax.vmap(lambda own: kernels.usable_start(objective, own | shared))(own)
     point, one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), (x, own))

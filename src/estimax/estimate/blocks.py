@@ -1,10 +1,11 @@
 """One very large data set: the same Newton step, with derivatives summed over blocks of rows.
 
-A block fits in cache, a chunk of blocks is one compiled call, and chunks go to all the workers.
+A block fits in cache, a job of many blocks is one compiled call, and jobs go to all the workers.
+If the model has sufficient statistics, one pass sums those instead.
 """
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,11 +14,12 @@ import numpy as np
 from jax import Array, lax
 
 from estimax.estimate import kernels
-from estimax.execute.chunks import cut, floats, pick
+from estimax.execute.chunks import floats, pick, window
 from estimax.execute.devices import on_cpu
 from estimax.execute.workers import in_parallel, progress_bar
 from estimax.model.independence import is_independent
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, loaded
+from estimax.model.sufficient import from_statistics, has_statistics, separated, statistics
 from estimax.program.derivatives import Quadratic, expand
 from estimax.program.flat import rewrite
 from estimax.program.rules import FAST, QUICK_TO_COMPILE
@@ -26,6 +28,7 @@ from estimax.solve import newton
 
 _LEAST_ROWS = 30_000
 _PILOT_SHARE = 30  # the pilot fit sees one row in this many
+_LEAST_JOBS = 8  # not the number of workers, on which the rounding should not depend
 
 
 def suits(objective: Objective, arrays: Inputs) -> bool:
@@ -39,43 +42,62 @@ def suits(objective: Objective, arrays: Inputs) -> bool:
 
 
 def _sizes(objective: Objective) -> tuple[int, int]:
-    """Rows in a block, and blocks in a chunk."""
+    """Rows in a block, and the most in a job."""
     per_row = max(1, objective.size // objective.n_rows)
     if not on_cpu():
-        return max(2**24 // (per_row * objective.space.size), 256), 1
-    rows = int(np.clip(2 ** np.round(np.log2(2**14 / per_row)), 256, 2048))
-    return rows, int(np.clip(2**19 // (rows * per_row), 1, 32))
+        return (max(2**24 // (per_row * objective.space.size), 256),) * 2
+    rows = int(np.clip(2 ** np.round(np.log2(2**12 / per_row)), 256, 2048))
+    return rows, rows * int(np.clip(2**19 // (rows * per_row), 1, 64))
 
 
-def _sum_chunk(block: Objective, x: Array, chunk: Inputs, rest: Inputs, count: Array) -> Any:
-    """The log-likelihood's expansion over the first `count` rows of a chunk; NaN if unusable."""
-    rows = block.n_rows
+@dataclass(frozen=True)
+class _Total:
+    """The sum of `summand(block, at, inputs)` over a job's rows; then 1 if any is unusable."""
 
-    def one(x: Array, inputs: Inputs) -> Quadratic:
-        def function(x: Any) -> Array:
-            return block.log_likelihood(block.space.constrain(x, inputs[GIVEN]), inputs)
+    summand: Callable[[Objective, Array, Inputs], Array]
 
-        return kernels.expansion(function, block, x)
+    def __call__(
+        self, block: Objective, at: Array, x: Array, job: Inputs, rest: Inputs, places: Array
+    ) -> Array:
+        rows, (count, *offsets) = block.n_rows, places
+        shapes = block.shapes | {WEIGHTS: (rows,)}
 
-    def add(i: Array, carry: tuple[Quadratic, Array]) -> tuple[Quadratic, Array]:
-        inputs = rest | {n: lax.dynamic_slice_in_dim(a, i * rows, rows) for n, a in chunk.items()}
-        real = i * rows + jnp.arange(rows) < count
-        inputs[WEIGHTS] = inputs.get(WEIGHTS, 1.0) * real.astype(x.dtype)
-        found = rewrite(one, FAST)(x, inputs)
-        return jax.tree.map(jnp.add, carry[0], found), carry[1] & block.usable(x, inputs)
+        def one(i: Array) -> Array:
+            inputs = dict(rest)
+            for (name, flat), offset in zip(job.items(), offsets, strict=True):
+                size = int(np.prod(shapes[name]))
+                piece = lax.dynamic_slice_in_dim(flat, offset + i * size, size)
+                inputs[name] = piece.reshape(shapes[name])
+            real = i * rows + jnp.arange(rows) < count
+            inputs[WEIGHTS] = inputs.get(WEIGHTS, 1.0) * real.astype(x.dtype)
+            found = rewrite(lambda *args: self.summand(block, *args), FAST)(at, inputs)
+            return jnp.append(found.astype(float), ~block.usable(x, inputs))
 
-    zero = Quadratic(jnp.zeros(()), jnp.zeros(x.shape), jnp.zeros(2 * x.shape))
-    return lax.fori_loop(0, (count + rows - 1) // rows, add, (zero, jnp.ones((), bool)))
+        zero = jnp.zeros_like(jax.eval_shape(one, count))
+        return lax.fori_loop(0, (count + rows - 1) // rows, lambda i, total: total + one(i), zero)
+
+
+def _expansion(block: Objective, x: Array, inputs: Inputs) -> Array:
+    def function(x: Any) -> Array:
+        return block.log_likelihood(block.space.constrain(x, inputs[GIVEN]), inputs)
+
+    return jnp.concatenate([jnp.ravel(each) for each in kernels.expansion(function, block, x)])
+
+
+def _statistics(block: Objective, centres: Array, inputs: Inputs) -> Array:
+    return statistics(block, inputs, centres)
 
 
 def _begin(block: Objective, inputs: Inputs) -> newton.State:
     return newton.start(block.start(inputs).astype(block.precision(inputs)))
 
 
-def _step(block: Objective, state: newton.State, found: Quadratic, given: Array) -> newton.State:
+def _step(block: Objective, state: newton.State, total: Array, given: Array) -> newton.State:
     def penalty(x: Array) -> Quadratic:
         return expand(lambda x: jnp.asarray(block.penalty(x, block.space.constrain(x, given))), x)
 
+    size = len(state.x)
+    found = Quadratic(total[0], total[1 : size + 1], total[size + 1 :].reshape(size, size))
     found = jax.tree.map(jnp.add, found, rewrite(penalty, QUICK_TO_COMPILE)(state.trial))
     return newton.step(state, found, block.space.ends, newton.QUICK_STEPS)
 
@@ -87,57 +109,83 @@ def _conclude(block: Objective, state: newton.State, inputs: Inputs, usable: Arr
     )
 
 
-def fit(objective: Objective, arrays: Inputs, single: bool) -> Report:
-    n, (rows, count) = objective.n_rows, _sizes(objective)
-    size, block = rows * count, objective.with_rows(rows, weights="frequency")
-    names = objective.rows + (WEIGHTS,) * (WEIGHTS in arrays)
-    rest = loaded({name: values for name, values in arrays.items() if name not in names})
-    sum_chunk = block.kernel(_sum_chunk, "throughput")
+def _centres(block: Objective, few: Inputs) -> tuple[Array, Array]:
+    return block.start(few), jnp.array(separated(block, few).centres, float)
 
-    def climb(
-        state: Any, source: Inputs, length: int, advance: Callable[[], Any]
-    ) -> tuple[Any, bool]:
-        def one(x: np.ndarray, start: int) -> Any:
-            chunk = loaded(
-                {name: cut(source[name], start, start + size) for name in names}, single, size
-            )
-            return jax.device_get(sum_chunk(x, chunk, rest, np.int32(min(size, length - start))))
 
-        while state.outcome == newton.CLIMBING:
-            pieces = in_parallel(partial(one, np.asarray(state.trial)), range(0, length, size))
-            total, usable = _total(pieces)
-            if not usable:
+def _fit_statistics(block: Objective, few: Inputs, x: Array, centres: Array, total: Array) -> Any:
+    def function(x: Array) -> Array:
+        return from_statistics(block, x, few, total[:-1], centres)
+
+    return _conclude(block, kernels.climb(block, function, x), few, total[-1] == 0)
+
+
+class _Rows:
+    """Columns that are summed over in jobs, with the inputs that every job shares."""
+
+    def __init__(self, objective: Objective, source: Inputs, rest: Inputs, single: bool) -> None:
+        self.source, self.rest, self.single = dict(sorted(source.items())), rest, single
+        self.length = len(next(iter(source.values())))
+        rows, self.most = _sizes(objective)
+        self.block = objective.with_rows(rows, weights="frequency")
+        self.span = int(np.clip(-(-self.length // (_LEAST_JOBS * rows)) * rows, 1, self.most))
+
+    def total(self, summand: Any, at: Any, x: Any) -> np.ndarray:
+        kernel = self.block.kernel(_Total(summand), "throughput")
+
+        def one(start: int) -> np.ndarray:
+            count = min(self.span, self.length - start)
+            cuts = {
+                name: window(values, start, count, self.block.n_rows, self.most, self.single)
+                for name, values in self.source.items()
+            }
+            places = np.array([count, *(offset for _, offset in cuts.values())])
+            job = {name: flat for name, (flat, _) in cuts.items()}
+            return np.asarray(kernel(at, x, job, self.rest, places))
+
+        with np.errstate(invalid="ignore", over="ignore"):
+            return sum(in_parallel(one, range(0, self.length, self.span)), np.zeros(()))
+
+    def climb(self, state: Any, scale: float, advance: Callable[[], Any]) -> tuple[Any, bool]:
+        step = self.block.kernel(_step, "once")
+        while int(state.outcome) == newton.CLIMBING:
+            x = np.asarray(state.trial)
+            total = self.total(_expansion, x, x)
+            if total[-1]:
                 return state, False
-            scaled = Quadratic(*(floats(part * (n / length), single) for part in total))
-            state = jax.device_get(block.kernel(_step, "once")(state, scaled, rest[GIVEN]))
+            state = step(state, floats(scale * total[:-1], self.single), self.rest[GIVEN])
             advance()
         return state, True
 
-    # A pilot fit to a sample does the early steps, at a small part of their cost.
-    length = int(np.clip(n // _PILOT_SHARE, 2 * rows, 2**20))
-    chosen = np.sort(np.random.default_rng(0).integers(n, size=length))
-    pilot = {name: pick(arrays[name], chosen) for name in names}
-    few = {name: floats(values[:: length // rows][:rows], single) for name, values in pilot.items()}
+
+def fit(objective: Objective, arrays: Inputs, single: bool) -> Report:
+    n, names = objective.n_rows, objective.rows + (WEIGHTS,) * (WEIGHTS in arrays)
+    rest = loaded({name: values for name, values in arrays.items() if name not in names})
+    summed = has_statistics(objective)
+    single &= not summed  # one pass has little to gain, and its sums need their digits
+    whole = _Rows(objective, {name: arrays[name] for name in names}, rest, single)
+    block, rows = whole.block, whole.block.n_rows
+
+    length = max(rows, 0 if summed else int(np.clip(n // _PILOT_SHARE, 4096, 2**20)))
+    # One row from each stretch, at irregular places in case the rows go in cycles.
+    places = np.arange(length) + np.random.default_rng(0).random(length)
+    chosen = np.minimum(places * (n / length), n - 1).astype(int)
+    pilot = {name: floats(pick(arrays[name], chosen), single) for name in names}
+    few = {name: values[:: length // rows][:rows] for name, values in pilot.items()}
     few = {WEIGHTS: floats(np.ones(rows))} | few | rest
-    first = jax.device_get(block.kernel(_begin, "once")(few))
-    state, _ = climb(first, pilot, length, lambda: None)
-    if state.outcome == newton.CONVERGED:
-        first = first._replace(x=state.x, trial=state.x, damping=floats(1e-10, single))
-    with progress_bar(None, " passes") as bar:
-        state, usable = climb(first, arrays, n, bar.update)
-    found = block.kernel(_conclude, "once")(state, few, np.asarray(usable))
-    total = np.sum(arrays[WEIGHTS][:], dtype=float) if WEIGHTS in arrays else float(n)
-    return found._replace(n_obs=np.asarray(total))
 
-
-def _total(pieces: Iterable[tuple[Quadratic, Any]]) -> tuple[list[Any], bool]:
-    """Summed in order and in double precision, so the result does not depend on the workers."""
-    total: list[Any] = [np.zeros(())] * 3
-    usable = True
-    with np.errstate(invalid="ignore", over="ignore"):
-        for piece, fine in pieces:
-            total, usable = (
-                [a + b for a, b in zip(total, piece, strict=True)],
-                usable and bool(fine),
-            )
-    return total, usable
+    if summed:
+        x, centres = block.kernel(_centres, "once")(few)
+        total = whole.total(_statistics, centres, x)
+        found = block.kernel(_fit_statistics)(few, x, centres, total)
+    else:
+        # A pilot fit to a sample does the early steps, at a small part of their cost.
+        first = block.kernel(_begin, "once")(few)
+        state, _ = _Rows(objective, pilot, rest, single).climb(first, n / length, lambda: None)
+        if int(state.outcome) == newton.CONVERGED:
+            first = first._replace(x=state.x, trial=state.x, damping=floats(1e-10, single))
+        with progress_bar(None, " passes") as bar:
+            state, usable = whole.climb(first, 1.0, bar.update)
+        found = block.kernel(_conclude, "once")(state, few, np.asarray(usable))
+    n_obs = np.sum(arrays[WEIGHTS][:], dtype=float) if WEIGHTS in arrays else float(n)
+    return found._replace(n_obs=np.asarray(n_obs))

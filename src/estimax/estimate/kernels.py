@@ -44,13 +44,13 @@ def usable_start(objective: Objective, inputs: Inputs) -> Array:
     return jnp.where(objective.usable(x, inputs), x, np.nan).astype(objective.precision(inputs))
 
 
-def climb(objective: Objective, inputs: Inputs, x: Array) -> newton.State:
-    evaluate = rewrite(lambda x: expand(lambda x: objective(x, inputs), x), QUICK_TO_COMPILE)
+def climb(objective: Objective, function: Callable[[Array], Array], x: Array) -> newton.State:
+    evaluate = rewrite(lambda x: expand(function, x), QUICK_TO_COMPILE)
     return newton.climb(evaluate, newton.start(x), objective.space.ends, newton.QUICK_STEPS)
 
 
 def climb_newton(objective: Objective, inputs: Inputs) -> Solution:
-    state = climb(objective, inputs, usable_start(objective, inputs))
+    state = climb(objective, lambda x: objective(x, inputs), usable_start(objective, inputs))
     return newton.conclude(state.x, state.here, state.outcome, objective.space.ends)
 
 

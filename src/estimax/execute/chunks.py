@@ -1,5 +1,6 @@
 """Pieces of arrays that may be lazy, ragged or on a device, at one compiled shape."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from estimax.execute.devices import has_doubles, on_cpu
+
+_ALIGNMENT = 64  # bytes
 
 
 def is_on_device(values: Any) -> bool:
@@ -27,6 +30,33 @@ def cut(values: Any, start: int, stop: int) -> Any:
     if isinstance(values, jax.Array):  # slicing it would compile
         values = np.asarray(values)
     return np.asarray(values[start:stop])
+
+
+def window(
+    values: Any, start: int, count: int, block: int, most: int, single: bool
+) -> tuple[Any, int]:
+    """A flat array with room for `most` rows, and where in it `values[start:]` begins.
+
+    It holds `count` rows, and valid ones up to a whole `block`. JAX reads host memory in place
+    only if that is aligned, so the array is a view that starts a little early, or else a copy.
+    """
+    dtype, width = floats(0, single).dtype, math.prod(values.shape[1:])
+    size, filled = most * width + _ALIGNMENT, -(-count // block) * block
+    if is_on_device(values):
+        rows = np.minimum(np.arange(start, start + most), start + count - 1)
+        return jnp.pad(floats(values[rows], single).ravel(), (0, _ALIGNMENT)), 0
+    values = np.asarray(values) if isinstance(values, jax.Array) else values
+    if isinstance(values, np.ndarray) and values.dtype == dtype and values.flags.c_contiguous:
+        first = min(start * width, values.size - size)
+        first -= (values.ctypes.data + first * dtype.itemsize) % _ALIGNMENT // dtype.itemsize
+        if first >= 0 and (start + filled) * width <= first + size:
+            return np.asarray(values).reshape(-1)[first : first + size], start * width - first
+    room = np.empty(size + _ALIGNMENT, dtype)
+    flat = room[-room.ctypes.data % _ALIGNMENT // dtype.itemsize :][:size]
+    table = flat[: filled * width].reshape(filled, *values.shape[1:])
+    table[:count] = values[start : start + count]
+    table[count:] = table[count - 1]
+    return flat, 0
 
 
 def pick(values: Any, rows: np.ndarray) -> Any:

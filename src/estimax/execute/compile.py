@@ -18,10 +18,10 @@ _FUSED: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
 }
-if jax.__version_info__ < (0, 11):  # the older code generator, while it lasts, takes half the time
-    _FUSED["xla_cpu_use_fusion_emitters"] = False
+# The older code generator, where JAX still has it, takes half the time but writes slower loops.
+_SOON = _FUSED | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})
 # Two passes copy a loop's body to analyse it. With nested loops that is most of the compile time.
-_NESTED = _FUSED | {
+_NESTED = _SOON | {
     "xla_disable_hlo_passes": (
         "tree_reduction_rewriter,while-loop-invariant-code-motion,simplify-while-loops"
     )
@@ -29,7 +29,7 @@ _NESTED = _FUSED | {
 _CPU_OPTIONS: dict[Purpose, dict[str, Any]] = {
     "once": {**_NESTED, "xla_backend_optimization_level": 0},
     "nested": _NESTED,
-    "latency": _FUSED,
+    "latency": _SOON,
     "throughput": _FUSED,
     "large": {"xla_cpu_prefer_vector_width": 512},
 }

@@ -74,7 +74,7 @@ class Program:
         if self._single:
             values = {i: _narrowed(value) for i, value in values.items()}
         for step in self.slice(wanted, known):
-            results = self._apply(step.eqn, [values[i] for i in step.inputs], rules)
+            results = self.apply(step, [values[i] for i in step.inputs], rules)
             values.update(zip(step.outputs, results, strict=True))
         return [values[i] for i in wanted]
 
@@ -141,9 +141,9 @@ class Program:
         self.shapes.update((i, getattr(var.aval, "shape", ())) for var, i in ids.items())
         return outputs
 
-    def _apply(self, eqn: Any, operands: list[Any], rules: Rules) -> Sequence[Any]:
-        primitive, params = eqn.primitive, eqn.params
-        if rule := rules.get(_name(eqn)):
+    def apply(self, step: Step, operands: list[Any], rules: Rules) -> Sequence[Any]:
+        eqn, primitive, params = step.eqn, step.eqn.primitive, step.eqn.params
+        if rule := rules.get(step.name):
             result = rule(*operands)
             if result is not NotImplemented:
                 return [result]

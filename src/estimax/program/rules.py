@@ -110,7 +110,7 @@ def _zero_wins(result: Array, *factors: Any) -> Any:
     return lax.select(jnp.broadcast_to(zero, result.shape), jnp.zeros_like(result), result)
 
 
-def _zero_beats_infinity(a: Any, b: Any) -> Any:
+def zero_beats_infinity(a: Any, b: Any) -> Any:
     result = lax.mul(a, b)
     if not jnp.issubdtype(result.dtype, jnp.floating):
         return NotImplemented
@@ -132,7 +132,7 @@ FAST: Rules = {
     "polygamma": _polygamma,
 }
 
-ZERO_LOG_ZERO: Rules = {**QUICK_TO_COMPILE, "mul": _zero_beats_infinity}
+ZERO_LOG_ZERO: Rules = {**QUICK_TO_COMPILE, "mul": zero_beats_infinity}
 
 _SAFE: Rules = {
     **QUICK_TO_COMPILE,

@@ -113,18 +113,24 @@ def step(
     extreme = (damping < 1e-9) | (damping > 1e6)
     idle = jnp.where(negligible & extreme, state.idle + 1, state.idle * ~accepted)
     stumbles = state.stumbles + (~accepted & (state.predicted < 1e-6))
+    # A start that is exactly right shows nothing of how the curvature settles, so step off it.
+    kick = _times(axes, 0.01 * lax.rsqrt(pivots))
+    exact = (decrement == 0) & (state.steps < 2) & ~cautious & ~converged
+    exact &= jnp.all((jnp.diag(here.curvature) > 0) & (jnp.abs(kick) < 1 + size))
     stopped = (
         (idle > 2)
         | (failures > 14)
         | (stumbles > 24)
         | (state.steps >= limit)
         | ~jnp.isfinite(here.value)
-        | (decrement == 0)
+        | ((decrement == 0) & ~exact)
         | jnp.any(ends.logarithmic & (jnp.abs(x) > RUNAWAY))
     )
     outcome = jnp.where(converged, CONVERGED, jnp.where(stopped, STOPPED, CLIMBING))
     overshoots = state.overshoots + (~accepted & (state.predicted > _SMALL_GAIN))
     counts = (overshoots, stumbles, failures, idle, state.steps + 1, outcome.astype(np.int32))
+    trial, predicted = jnp.where(exact, x + kick, trial), jnp.where(exact, np.inf, predicted)
+    here = here._replace(value=jnp.where(exact, -np.inf, here.value))
     after = State(
         state.origin, x, here, trial, move, predicted, pivots, scale, damping, least_pivot, *counts
     )

@@ -1,0 +1,52 @@
+"""The objective of a model whose rows enter only through a few sums."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from estimax.execute.devices import has_doubles
+from estimax.model.namespace import Namespace
+from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.program.sums import InseparableError, Separated, separate
+
+Centres = Sequence[Array] | Array | None
+
+
+def has_statistics(objective: Objective) -> bool:
+    def attempt() -> bool:
+        try:
+            jax.eval_shape(lambda inputs: separated(objective, inputs), dict(objective.example()))
+        except InseparableError:
+            return False
+        return True
+
+    plain = len(objective.term_shape) == 1 and objective.form.weights != "sampling"
+    return plain and has_doubles() and objective.cached("statistics", attempt)
+
+
+def separated(
+    objective: Objective, inputs: Inputs, centres: Any = None, p: Namespace | None = None
+) -> Separated:
+    """The features do not depend on `p`, so it is needed only for the coefficients."""
+    p = objective.space.entries.split(inputs[GIVEN]) if p is None else p
+    weights = inputs.get(WEIGHTS, jnp.ones(objective.n_terms))
+    return separate(objective.terms, p, objective.data(inputs), weights, centres)
+
+
+def statistics(objective: Objective, inputs: Inputs, centres: Centres = None) -> Array:
+    features = separated(objective, inputs, centres).features
+    if (weights := inputs.get(WEIGHTS)) is not None:
+        features = [jnp.where(weights > 0, weights * feature, 0) for feature in features]
+    return jnp.stack([jnp.sum(feature) for feature in features])
+
+
+def from_statistics(
+    objective: Objective, x: Any, inputs: Inputs, sums: Array, centres: Centres = None
+) -> Array:
+    """`objective(x, inputs)`, for the rows that gave these `sums` about these `centres`."""
+    p = objective.space.constrain(x, inputs[GIVEN])
+    coefficients = separated(objective, inputs, centres, p).coefficients
+    return jnp.sum(coefficients * sums) + objective.penalty(x, p)
