@@ -49,10 +49,10 @@ def test_other_terms_are_left_alone(terms):
 
 
 def test_a_huge_mean_costs_no_digits():
-    y = np.r_[1e30, RNG.normal(1e9, 1, 50_000)]
+    y = np.r_[1e30, RNG.normal(1e9, 1, 200_000)]
     fit = ex.mle(NORMAL, y, frequency_weights=np.arange(len(y)) > 0)
     close(fit.params.mu, y[1:].mean(), 1e-15)
-    close([fit.params.s, fit.stderr.mu], y[1:].std() / np.sqrt([1, 50_000]), 1e-8)
+    close([fit.params.s, fit.stderr.mu], y[1:].std() / np.sqrt([1, 200_000]), 1e-8)
 
 
 @pytest.mark.parametrize("layout", [np.asarray, lambda y: np.repeat(y, 2)[::2], lambda y: y[3:]])

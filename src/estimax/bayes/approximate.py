@@ -22,6 +22,7 @@ from estimax.model.members import map_members
 from estimax.model.model import Model
 from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.seeds import Seed, as_generator, as_key
+from estimax.model.sufficient import for_many_points
 from estimax.model.task import Request, Task
 from estimax.results.diagnostics import psis
 from estimax.results.posterior import Posterior
@@ -137,9 +138,11 @@ class _Guide:
     ) -> tuple[Array, Array]:
         import optax  # on use: small fits should not wait for it
 
+        density = for_many_points(objective, inputs)
+
         def whitened() -> None:
             z = numpyro.sample("z", dist.ImproperUniform(dist.constraints.real, (), x.shape))
-            numpyro.factor("density", objective(x + _colour(root, z), inputs))
+            numpyro.factor("density", density(x + _colour(root, z)))
 
         kind = autoguide.AutoMultivariateNormal if self.full else autoguide.AutoDiagonalNormal
         guide = kind(
@@ -161,7 +164,7 @@ def _evaluate(
 ) -> tuple[Array, Array, Array]:
     points = x + _colour(root, z)
     declared = jax.vmap(objective.space.declared, (0, None))(points, inputs[GIVEN])
-    return points, declared, objective.map(lambda x: objective(x, inputs), points)
+    return points, declared, objective.map(for_many_points(objective, inputs), points)
 
 
 def _drawn(

@@ -17,6 +17,7 @@ from estimax.model.model import Model
 from estimax.model.objective import Inputs, Objective
 from estimax.model.parameters import Interval, Simplex
 from estimax.model.seeds import Seed, as_generator
+from estimax.model.sufficient import for_many_points
 from estimax.model.task import Task
 from estimax.report.table import Table, Tabular, digits_for
 from estimax.results.diagnostics import effective_size
@@ -181,7 +182,7 @@ def _flat_priors(objective: Objective) -> float:
 
 
 def _values(objective: Objective, inputs: Inputs, points: jax.Array) -> jax.Array:
-    return objective.map(lambda x: objective(x, inputs), points)
+    return objective.map(for_many_points(objective, inputs), points)
 
 
 def _unconstrained(objective: Objective, samples: jax.Array) -> jax.Array:

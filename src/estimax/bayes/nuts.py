@@ -15,6 +15,7 @@ from numpyro.infer.hmc_util import IntegratorState, build_tree, velocity_verlet
 from estimax.bayes.metric import Metric
 from estimax.execute.devices import on_cpu
 from estimax.model.objective import GIVEN, Inputs, Objective
+from estimax.model.sufficient import for_many_points
 from estimax.program.hoist import Hoisted
 from estimax.program.rules import FAST_LOGS, repaired
 from estimax.solve.newton import off_round_numbers
@@ -55,7 +56,7 @@ def run(objective: Objective, own: Inputs, shared: Inputs, orders: Orders, chain
     """Leading axes are members, and for `chains` and the result then chains."""
 
     def density(x: Array, own: Inputs, shared: Inputs) -> tuple[Array, Array]:
-        function = jax.value_and_grad(lambda x: objective(x, own | shared))
+        function = jax.value_and_grad(for_many_points(objective, own | shared))
         return (repaired(function) if objective.singular else function)(x)
 
     x, one = jax.tree.map(

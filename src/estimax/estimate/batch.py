@@ -18,7 +18,7 @@ from estimax.execute.devices import on_cpu
 from estimax.execute.lanes import run_in_lanes
 from estimax.execute.workers import in_order, in_parallel, progress_bar
 from estimax.model.objective import Inputs, Objective, loaded, objective_for
-from estimax.model.sufficient import from_statistics, has_statistics, statistics
+from estimax.model.sufficient import for_many_points
 from estimax.model.task import Part, Task
 from estimax.program.derivatives import Quadratic
 from estimax.program.hoist import Hoisted
@@ -52,16 +52,14 @@ def sizes(objective: Objective) -> tuple[int, int]:
 
 def _in_lanes(objective: Objective, own: Inputs, shared: Inputs, count: Array) -> Report:
     ends = objective.space.ends
-    summed = has_statistics(objective) and objective.precision(own | shared) == np.float64
+    single = objective.precision(own | shared) != np.float64  # too few digits for long sums
 
     def evaluate(x: Array, own: Inputs, shared: Inputs) -> Quadratic:
         inputs = own | shared
-        if not summed:
-            return kernels.expansion(lambda x: objective(x, inputs), objective, x)
-        sums = statistics(objective, inputs)  # which are hoisted out of the climb
-        return kernels.expansion(
-            lambda x: from_statistics(objective, x, inputs, sums), objective, x
+        function = (
+            partial(objective, inputs=inputs) if single else for_many_points(objective, inputs)
         )
+        return kernels.expansion(function, objective, x)
 
     x = jax.vmap(lambda own: kernels.usable_start(objective, own | shared))(own)
     point, one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), (x, own))

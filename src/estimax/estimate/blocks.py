@@ -26,14 +26,14 @@ from estimax.program.rules import FAST, QUICK_TO_COMPILE
 from estimax.results.fit import Report
 from estimax.solve import newton
 
-_LEAST_ROWS = 30_000
+_LEAST_ROWS = 100_000  # or a tenth as many, if they are wide
 _PILOT_SHARE = 30  # the pilot fit sees one row in this many
 _LEAST_JOBS = 8  # not the number of workers, on which the rounding should not depend
 
 
 def suits(objective: Objective, arrays: Inputs) -> bool:
     return (
-        objective.n_rows >= _LEAST_ROWS
+        objective.n_rows * (10 if objective.size > 2**21 else 1) >= _LEAST_ROWS
         and objective.space.size > 0
         and bool(objective.term_shape)
         and objective.form.weights != "sampling"
@@ -46,7 +46,7 @@ def _sizes(objective: Objective) -> tuple[int, int]:
     per_row = max(1, objective.size // objective.n_rows)
     if not on_cpu():
         return (max(2**24 // (per_row * objective.space.size), 256),) * 2
-    rows = int(np.clip(2 ** np.round(np.log2(2**12 / per_row)), 256, 2048))
+    rows = int(np.clip(2 ** np.floor(np.log2(2**13 / per_row)), 256, 2048))
     return rows, rows * int(np.clip(2**19 // (rows * per_row), 1, 64))
 
 
@@ -128,7 +128,8 @@ class _Rows:
         self.length = len(next(iter(source.values())))
         rows, self.most = _sizes(objective)
         self.block = objective.with_rows(rows, weights="frequency")
-        self.span = int(np.clip(-(-self.length // (_LEAST_JOBS * rows)) * rows, 1, self.most))
+        least = -(-self.most // (4 * rows))  # blocks, or a job is not worth handing to a thread
+        self.span = min(max(-(-self.length // (_LEAST_JOBS * rows)), least) * rows, self.most)
 
     def total(self, summand: Any, at: Any, x: Any) -> np.ndarray:
         kernel = self.block.kernel(_Total(summand), "throughput")
@@ -143,6 +144,8 @@ class _Rows:
             job = {name: flat for name, (flat, _) in cuts.items()}
             return np.asarray(kernel(at, x, job, self.rest, places))
 
+        if self.length <= self.span:
+            return one(0)
         with np.errstate(invalid="ignore", over="ignore"):
             return sum(in_parallel(one, range(0, self.length, self.span)), np.zeros(()))
 

@@ -28,9 +28,9 @@ _NESTED = _SOON | {
 }
 _CPU_OPTIONS: dict[Purpose, dict[str, Any]] = {
     "once": {**_NESTED, "xla_backend_optimization_level": 0},
-    "nested": _NESTED,
+    "nested": {**_NESTED, "xla_backend_optimization_level": 1},
     "latency": _SOON,
-    "throughput": _FUSED,
+    "throughput": {**_FUSED, "xla_backend_optimization_level": 1},  # as fast, and sooner
     "large": {"xla_cpu_prefer_vector_width": 512},
 }
 

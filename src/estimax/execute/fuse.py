@@ -28,7 +28,7 @@ _PLAIN = set(
     stop_gradient sub tan tanh threefry2x32 tile transpose unstack while xor
     cospi log2 one_minus_square polynomial sinpi zeta""".split()
 )
-_MOST_PRODUCTS = 40_000  # a larger matrix product is faster in XLA's library
+_MOST_PRODUCTS = 20_000  # a larger matrix product is faster in XLA's library
 _MOST_STACKED = 16**3  # and so is a larger one in a stack of them
 
 

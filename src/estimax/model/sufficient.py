@@ -1,6 +1,6 @@
 """The objective of a model whose rows enter only through a few sums."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,17 @@ from estimax.program.sums import InseparableError, Separated, separate
 
 Centres = Sequence[Array] | Array | None
 
+_LEAST_ROWS = 64  # fewer are not worth the time that looking takes
+
+
+def for_many_points(objective: Objective, inputs: Inputs) -> Callable[[Any], Array]:
+    """The target as a function of `x` alone, with the rows summed beforehand if they can be."""
+    if not has_statistics(objective):
+        return lambda x: objective(x, inputs)
+    centres = separated(objective, inputs).centres
+    sums = statistics(objective, inputs, centres)
+    return lambda x: from_statistics(objective, x, inputs, sums, centres)
+
 
 def has_statistics(objective: Objective) -> bool:
     def attempt() -> bool:
@@ -24,6 +35,7 @@ def has_statistics(objective: Objective) -> bool:
         return True
 
     plain = len(objective.term_shape) == 1 and objective.form.weights != "sampling"
+    plain &= objective.n_terms >= _LEAST_ROWS
     return plain and has_doubles() and objective.cached("statistics", attempt)
 
 

@@ -19,6 +19,7 @@ from estimax.estimate.kernels import expansion
 from estimax.execute.devices import on_cpu
 from estimax.information.quantity import Formula
 from estimax.model.objective import GIVEN, Inputs, Objective
+from estimax.model.sufficient import for_many_points
 from estimax.program.derivatives import Quadratic, expand
 from estimax.program.hoist import Hoisted
 from estimax.program.rules import FAST, QUICK_TO_COMPILE
@@ -94,7 +95,7 @@ class _Walk(NamedTuple):
 
 def quickly(objective: Objective, inputs: Inputs, rows: Array, of: Formula) -> Array:
     def evaluate(x: Array, inputs: Inputs, _: Any) -> Quadratic:
-        return expansion(lambda x: objective(x, inputs), objective, x)
+        return expansion(for_many_points(objective, inputs), objective, x)
 
     hoisted = Hoisted(
         evaluate,
