@@ -146,7 +146,7 @@ def test_one_large_data_set_is_summed_in_blocks(tmp_path):
 
 
 def test_a_long_time_series_is_not_split():
-    y = np.cumsum(RNG.normal(size=40_000))
+    y = np.cumsum(RNG.normal(size=120_000))
     model = ex.Model(
         lambda p, y: stats.norm.logpdf(jnp.diff(y, prepend=0.0), 0, p.s), {"s": ex.Positive()}
     )

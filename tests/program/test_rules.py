@@ -8,6 +8,7 @@ from scipy import stats
 from support import close
 
 import estimax as ex
+from estimax.program.derivatives import expand
 from estimax.program.flat import rewrite
 from estimax.program.hoist import Hoisted
 from estimax.program.rules import FAST, QUICK_TO_COMPILE
@@ -64,3 +65,17 @@ def test_jaxs_gumbel_density_can_be_fitted():
     y, kinds = np.random.default_rng(0).gumbel(2, 3, 50), {"loc": ex.Real(), "s": ex.Positive()}
     model = ex.Model(lambda p, y: jax.scipy.stats.gumbel_r.logpdf(y, p.loc, p.s), kinds)
     close(ex.mle(model, y).report.estimate, stats.gumbel_r.fit(y))
+
+
+def test_a_design_matrix_is_not_multiplied_by_an_identity():
+    design, x = np.random.default_rng(0).normal(size=(30, 3)), np.arange(5) / 5
+
+    def total(x, design):
+        return jnp.sum(jnp.exp(x[0] + design @ x[1:4]) * x[4])
+
+    def products(function):
+        return str(jax.make_jaxpr(function)(x, design)).count("dot_general")
+
+    plain, fast = (rewrite(lambda x, d: expand(lambda x: total(x, d), x), r) for r in ({}, FAST))
+    close(jax.jit(fast)(x, design).curvature, -jax.jit(jax.hessian(total))(x, design), 1e-12)
+    assert products(fast) < products(plain)

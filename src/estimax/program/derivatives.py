@@ -24,7 +24,12 @@ def expand(function: Callable[[Array], Array], x: Array) -> Quadratic:
         value, slope = jax.value_and_grad(function)(x)
         return slope, (value, slope)
 
-    hessian, (value, slope) = jax.jacfwd(gradient, has_aux=True)(x)
+    def column(unit: Array) -> tuple[Array, tuple[Array, Array]]:
+        return jax.jvp(gradient, (x,), (unit,), has_aux=True)[1:]
+
+    # As a constant, the basis lets a later rule skip the product of a design matrix with it.
+    basis = (np if len(x) <= 256 else jnp).eye(len(x), dtype=x.dtype)
+    hessian, (value, slope) = jax.vmap(column, out_axes=(1, None))(basis)
     return Quadratic(value, slope, -hessian)
 
 

@@ -13,6 +13,7 @@ Rules = Mapping[str, Callable[..., Any]]
 by returning `NotImplemented`."""
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+_SHAPED = {"slice", "dot_general"}  # their rules get the parameters too
 _CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
@@ -144,7 +145,7 @@ class Program:
     def apply(self, step: Step, operands: list[Any], rules: Rules) -> Sequence[Any]:
         eqn, primitive, params = step.eqn, step.eqn.primitive, step.eqn.params
         if rule := rules.get(step.name):
-            result = rule(*operands)
+            result = rule(*operands, **(params if step.name in _SHAPED else {}))
             if result is not NotImplemented:
                 return [result]
         if self._single and any(True for _ in jaxprs_in_params(params)):  # loops stay as they are

@@ -117,6 +117,27 @@ def zero_beats_infinity(a: Any, b: Any) -> Any:
     return jnp.where(jnp.isnan(result) & (a == a) & (b == b), 0, result)
 
 
+def _constant_slice(a: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
+    if isinstance(a, jax.core.Tracer) or strides is not None:
+        return NotImplemented
+    return np.asarray(a)[tuple(map(slice, start_indices, limit_indices))]
+
+
+def _selection(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:
+    """The derivative of `X @ beta` is `X` times some columns of an identity: `X`, with padding."""
+    summed, stacked = dimension_numbers[0], dimension_numbers[1][0]
+    for side, (units, other) in enumerate([(a, b), (b, a)]):
+        if stacked or isinstance(units, jax.core.Tracer) or np.ndim(units) != 2:
+            continue
+        if tuple(summed[side]) == (1,) and units.dtype == other.dtype:
+            (size, count), first = units.shape, int(np.argmax(np.asarray(units)[:, 0]))
+            if first + count <= size and np.array_equal(units, np.eye(size, count, -first)):
+                rows = jnp.moveaxis(other, summed[1 - side][0], 0)
+                rows = jnp.pad(rows, [(first, size - first - count)] + [(0, 0)] * (rows.ndim - 1))
+                return jnp.moveaxis(rows, 0, -side)
+    return NotImplemented
+
+
 def _of_array(function: Any) -> Any:
     return lambda x: function(jnp.asarray(x))
 
@@ -130,6 +151,8 @@ FAST: Rules = {
     "lgamma": _of_array(_lgamma),
     "digamma": _of_array(_digamma),
     "polygamma": _polygamma,
+    "slice": _constant_slice,
+    "dot_general": _selection,
 }
 
 ZERO_LOG_ZERO: Rules = {**QUICK_TO_COMPILE, "mul": zero_beats_infinity}
