@@ -31,6 +31,13 @@ class Peak(NamedTuple):
     decrement: Array
 
 
+class _Climb(NamedTuple):
+    here: Peak
+    length: Array  # of the next step, as a share of Newton's
+    steps: Array
+    idle: Array
+
+
 def curvature(function: LogJoint, u: Array) -> tuple[Array, Array, Array]:
     """The value, the gradient, and each group's block of minus the Hessian."""
 
@@ -76,25 +83,27 @@ def climb(function: LogJoint, start: Array) -> Peak:
     """Newton's method with backtracking. `at` is NaN unless it converged."""
     eps = float(jnp.finfo(start.dtype).eps)
 
-    def advance(carry: tuple[Peak, Array, Array]) -> tuple[Peak, Array, Array]:
-        here, length, count = carry
+    def advance(carry: _Climb) -> _Climb:
+        here, length, count, idle = carry
         u = here.at + length * here.move
         value, slope, blocks = curvature(function, u)
         axes, pivots = _factored(blocks)
         move = _solved(axes, pivots, slope)
         found = Peak(u, value, axes, pivots, move, jnp.sum(move * slope))
         rose = jnp.isfinite(found.decrement) & (value >= here.value - 256 * eps * jnp.abs(value))
-        return choose(rose, found, here), jnp.where(rose, 1, length / 4), count + 1
+        # Rounding is in control once a step moves the point by only a few floats.
+        idle += jnp.all(jnp.abs(u - here.at) <= 64 * eps * jnp.max(jnp.abs(u))) & (count > 0)
+        return _Climb(choose(rose, found, here), jnp.where(rose, 1, length / 4), count + 1, idle)
 
-    def unfinished(carry: tuple[Peak, Array, Array]) -> Array:
-        here, _, count = carry
+    def unfinished(carry: _Climb) -> Array:
+        here, _, count, idle = carry
         started = jnp.isfinite(here.value) | (count == 0)
-        return started & (here.decrement > eps**0.65) & (count < _STEPS)
+        return started & (here.decrement > eps**0.65) & (count < _STEPS) & (idle < 2)
 
     zeros, one = jnp.zeros_like(start), jnp.ones(())
     axes = jnp.zeros(start.shape + start.shape[1:])
     first = Peak(start, -np.inf * one, axes, zeros, zeros, np.inf * one)
-    peak = lax.while_loop(unfinished, advance, (first, one, jnp.zeros((), int)))[0]
+    peak = lax.while_loop(unfinished, advance, _Climb(first, one, *jnp.zeros(2, int))).here
     return peak._replace(at=jnp.where(peak.decrement < eps**0.3, peak.at + peak.move, np.nan))
 
 
