@@ -38,6 +38,7 @@ def test_two_formulas_keep_their_own_predictors():
     fit, other = ex.mle(BY_X, TABLE), ex.mle(BY_Z, TABLE)
     one, two = (dist.Normal(ex.predict(f).mean, f.params.scale) for f in (fit, other))
     close(ex.kl_divergence(fit, other).value, dist.kl_divergence(one, two).mean())
+    assert ex.derive(fit, "beta").names == ["beta[x]"]
     drawn = ex.simulate(fit)
     close(ex.mle(BY_Z, drawn).params.beta, np.polyfit(Z, drawn["y"], 1)[0])
 

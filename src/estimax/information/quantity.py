@@ -101,7 +101,7 @@ def quantity(of: Of, entries: Entries) -> Quantity:
 def _named(of: str | tuple[str, ...] | None, entries: Entries) -> Quantity:
     labels = entries.slices if of is None else [of] if isinstance(of, str) else of
     places = {label: entries.locate(label)[1] for label in labels}
-    levels = tuple(each for each in entries.levels if each[0] in places)
+    levels = tuple(each for each in entries.levels if each[0][0] in places)
     shape = Entries(tuple((label, where.shape) for label, where in places.items()), levels)
     flat = np.concatenate([where.ravel() for where in places.values()])
     return Quantity(Formula(), flat, entries.size, Shape(shape, isinstance(of, str)))
