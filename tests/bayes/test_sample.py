@@ -233,3 +233,12 @@ def test_a_prior_whose_support_moves_with_another_parameter():
     draws = ex.sample(model, [0.0]).draws
     matches(draws.outer, 5, 10 / np.sqrt(12))
     matches(draws.inner / draws.outer, 0.5, 1 / np.sqrt(12))
+
+
+def test_a_logarithm_in_an_unused_branch():
+    def hurdle(p, y):
+        return jnp.where(y > 0, -((jnp.log(y) - p.m) ** 2) / 2, 0)
+
+    y = np.array([0, 0, 1.0, 2.0, 4.0, 8.0])
+    posterior = ex.sample(ex.Model(hurdle, {"m": ex.Real()}), y)
+    close([posterior.mean.m, posterior.sd.m], [1.5 * np.log(2), 0.5], 0.06)

@@ -15,7 +15,7 @@ import pytest
 import zarr
 from distributed import Client, LocalCluster
 from jax.scipy import stats
-from support import GAMMA, LINE, NORMAL, close, compilations
+from support import GAMMA, LINE, NORMAL, close, compilations, reals
 
 import estimax as ex
 from estimax import Status
@@ -243,3 +243,12 @@ def test_the_gpu_code_paths_on_the_cpu(monkeypatch):
     with pytest.warns(ex.FitWarning, match="1 NO_FINITE_OPTIMUM"):
         is_exact(ex.mle(model, jnp.asarray(data), batch=True)[:-1], YS[:100])
     close(ex.sample(model, YS[0]).mean.mu, YS[0].mean(), atol=0.05)
+
+
+@pytest.mark.parametrize("ones", [slice(75_000, None), slice(100_001, 100_009)])
+def test_a_centred_covariate_is_noticed_wherever_it_varies(ones):
+    model = ex.Model(lambda p, d: -((d.y - p.a - p.b * (d.x - d.x.mean())) ** 2), reals("a", "b"))
+    x = np.zeros(150_000)
+    x[ones] = 1
+    y = x + np.random.default_rng(0).normal(size=len(x))
+    close(ex.mle(model, {"x": x, "y": y}).report.estimate, [y.mean(), np.polyfit(x, y, 1)[0]])

@@ -1,5 +1,7 @@
 """Blocks with each other, and with the verbs that follow a fit."""
 
+import pickle
+
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
@@ -127,3 +129,28 @@ def test_results_of_a_batch_keep_its_groups():
     fits = ex.mle(LINE, TABLE.assign(g=TABLE.g + 10), by="g")
     for found in (ex.derive(fits, lambda p: p.a / p.b), ex.cramer_rao(fits)):
         assert found.to_frame().index.tolist() == [10, 11, 12, 13, 14]
+
+
+def test_a_marginal_model_in_a_batch_and_a_test_of_its_spread():
+    table = TABLE.assign(y=TABLE.y + 0.15 * TABLE.g)
+    model = ex.marginalize(fam.linear_regression(["x"], table, groups="g"), "effect")
+    peer = smf.mixedlm("y ~ x", table, groups="g").fit(reml=False)
+    fits = ex.mle(model, [table, table], batch=True)
+    close(fits.log_likelihood, peer.llf, 1e-7)
+    test = ex.lr_test(fits[0], {"effect_scale": 0})
+    close(test.statistic, 2 * (peer.llf - smf.ols("y ~ x", table).fit().llf), 1e-4)
+    assert test.method == "boundary"
+
+
+def test_a_divergence_follows_the_weights():
+    fit = ex.mle(LINE, TABLE, frequency_weights="g")
+    p = dict(fit.params) | {"b": 0}
+    expected = np.average((fit.params.b * X / fit.params.s) ** 2 / 2, weights=TABLE.g)
+    close(ex.kl_divergence(fit, (LINE, p)).value, expected)
+
+
+def test_a_pickled_fit_takes_only_its_own_data():
+    fit = pickle.loads(pickle.dumps(ex.mle(LINE, TABLE)))
+    assert ex.robust(fit, model=LINE, data=TABLE).cov_kind == "sandwich"
+    with pytest.raises(ex.DataError, match="not the data"):
+        ex.robust(fit, model=LINE, data=TABLE.assign(y=Z))

@@ -210,3 +210,9 @@ def test_simulation_follows_the_model():
     one = ex.simulate(LINE, TRUTH, {"x": x})
     close(one["y"], many["y"][0])
     close(ex.simulate(ex.mle(LINE, one), n=6)["x"], [0, 1, 2, 5, 0, 1])
+
+
+def test_a_beta_with_its_mass_at_one_end():
+    model = family(lambda p: dist.Beta(p.a, p.b), a=ex.Positive(), b=ex.Positive())
+    expected = np.diag(scipy.special.polygamma(1, [2, 0.05])) - scipy.special.polygamma(1, 2.05)
+    close(ex.fisher_information(model, {"a": 2, "b": 0.05}).matrix, expected, 1e-10)

@@ -33,6 +33,7 @@ class Modes(NamedTuple):
     log_mass: Any  # by the Laplace approximation; minus infinity where there is no true mode
     scale: Any  # of each coordinate around the first, from the curvature alone
     value: Any  # at the first
+    broken: Any  # whether the derivatives there are NaN, as from the unused branch of a `where`
 
 
 def find_modes(task: Task) -> Modes:
@@ -49,7 +50,9 @@ def find_modes(task: Task) -> Modes:
     modes = search((starts,))
 
     # A start outside the support is not the data's fault until others have been tried.
-    lost = np.flatnonzero(~np.isfinite(modes.value) & np.isfinite(modes.x[..., 0, 0]))
+    lost = np.flatnonzero(
+        (~np.isfinite(modes.value) | modes.broken) & np.isfinite(modes.x[..., 0, 0])
+    )
     if len(lost) and kernels.can_diagnose(task.objective):
         for index in lost.tolist():
             one, x = task if task.count is None else task.member(index), modes.x[..., 0, :]
@@ -128,14 +131,15 @@ def _dense(objective: Objective, inputs: Inputs, start: Array) -> Modes:
         scale = jnp.where(
             peaked, scale, jnp.minimum(scale, jnp.where(logarithmic, 1, 1 + jnp.abs(x)))
         )
-        value = jnp.where(jnp.isfinite(value) | (number > 0), value, objective(origin, inputs))
-        found = Modes(x, cov, jnp.where(peaked, log_mass, -np.inf), scale, value)
+        broken = ~jnp.isfinite(value)
+        value = jnp.where(broken & (number == 0), objective(origin, inputs), value)
+        found = Modes(x, cov, jnp.where(peaked, log_mass, -np.inf), scale, value, broken)
         return newton.choose(number == 0, found, first), found
 
     zero = jnp.zeros(())
-    blank = Modes(origin, jnp.eye(size), zero, origin, zero)
+    blank = Modes(origin, jnp.eye(size), zero, origin, zero, zero > 0)
     first, found = lax.scan(visit, blank, (np.arange(count), noise[:count]))
-    return found._replace(scale=first.scale, value=first.value)
+    return found._replace(scale=first.scale, value=first.value, broken=first.broken)
 
 
 def _sparse(objective: Objective, inputs: Inputs, start: Array) -> Modes:
@@ -152,4 +156,5 @@ def _sparse(objective: Objective, inputs: Inputs, start: Array) -> Modes:
     gradient = jax.grad(density)(x)
     funnel = jnp.any(objective.space.ends.logarithmic & (x < origin - 1) & (gradient < -1))
     x = jnp.where(funnel, origin, x)
-    return Modes(x[None], jnp.zeros((1, 0, 0)), jnp.full(1, -np.inf), scale_at(x), density(x))
+    at_first = scale_at(x), density(x), jnp.isnan(jnp.sum(gradient))
+    return Modes(x[None], jnp.zeros((1, 0, 0)), jnp.full(1, -np.inf), *at_first)

@@ -19,7 +19,13 @@ from estimax.execute.devices import on_cpu
 from estimax.execute.workers import in_parallel, progress_bar
 from estimax.model.independence import is_independent
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, loaded
-from estimax.model.sufficient import from_statistics, has_statistics, separated, statistics
+from estimax.model.sufficient import (
+    from_statistics,
+    has_statistics,
+    off_centre,
+    separated,
+    statistics,
+)
 from estimax.program.derivatives import Quadratic, expand
 from estimax.program.flat import rewrite
 from estimax.program.rules import FAST, QUICK_TO_COMPILE
@@ -164,7 +170,7 @@ class _Rows:
 def fit(objective: Objective, arrays: Inputs, single: bool) -> Report:
     n, names = objective.n_rows, objective.rows + (WEIGHTS,) * (WEIGHTS in arrays)
     rest = loaded({name: values for name, values in arrays.items() if name not in names})
-    summed = has_statistics(objective)
+    summed = has_statistics(objective.with_rows(_sizes(objective)[0], weights="frequency"))
     single &= not summed  # one pass has little to gain, and its sums need their digits
     whole = _Rows(objective, {name: arrays[name] for name in names}, rest, single)
     block, rows = whole.block, whole.block.n_rows
@@ -180,6 +186,10 @@ def fit(objective: Objective, arrays: Inputs, single: bool) -> Report:
     if summed:
         x, centres = block.kernel(_centres, "once")(few)
         total = whole.total(_statistics, centres, x)
+        for _ in range(3):  # the sample may have missed the rows that a centre is for
+            if (shift := off_centre(total[:-1], len(centres))).any():
+                centres = np.asarray(centres) + shift
+                total = whole.total(_statistics, centres, x)
         found = block.kernel(_fit_statistics)(few, x, centres, total)
     else:
         # A pilot fit to a sample does the early steps, at a small part of their cost.

@@ -46,9 +46,9 @@ class MixtureFit(Fit):
 
     history: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
-    def responsibilities(self, data: Any = None) -> np.ndarray:
+    def responsibilities(self, data: Any = None, *, model: Model | None = None) -> np.ndarray:
         """The chance that each row came from each component; by default for the fitted rows."""
-        task = self.task(data=data)
+        task = self.task_for(model, data)
         check_values(task)
         found = np.asarray(task.objective.kernel(_responsibilities)(task.inputs()))
         if np.isnan(found).any():
@@ -56,9 +56,9 @@ class MixtureFit(Fit):
             raise DataError(f"No component can give row {row}, so it has no responsibilities.")
         return found
 
-    def classify(self, data: Any = None) -> np.ndarray:
+    def classify(self, data: Any = None, *, model: Model | None = None) -> np.ndarray:
         """The likeliest component of each row."""
-        return self.responsibilities(data).argmax(axis=-1)
+        return self.responsibilities(data, model=model).argmax(axis=-1)
 
 
 class Run(NamedTuple):

@@ -193,7 +193,7 @@ def random_effects(fit: Fit, *, model: Model | None = None, data: Any = None) ->
     The errors take the fitted parameters as known. They are NaN for an effect whose entries
     constrain each other, such as a simplex.
     """
-    task = fit.task(model, data)
+    task = fit.task_for(model, data)
     if not isinstance(task.model, Marginal):
         raise ModelError("This is not the fit of a model from ex.marginalize.")
     every, own = task.model.effects.model.entries, task.model.effects.kinds

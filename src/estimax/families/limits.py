@@ -120,7 +120,8 @@ def _preparing(model: Model, limits: Sequence[Any], marks: Sequence[Any] = ()) -
 
     def prepare(data: Any) -> Any:
         data = model.prepare(data)
-        if not any(isinstance(name, str) for name in (*limits, *marks)):
+        named = any(isinstance(name, str) for name in (*limits, *marks))
+        if not named or list(columns.split(data)) == [columns.ARRAY]:
             return data
         raws = raw_columns(data)
         for name in set(marks) & set(raws):

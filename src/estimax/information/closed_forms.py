@@ -65,6 +65,14 @@ def _gamma(q: Any, here: Any) -> Array:
     return _stacked(mean, q.concentration * jnp.sqrt(_trigamma(a) - 1 / a))
 
 
+def _beta(q: Any, here: Any) -> Array:
+    a, b = here.concentration1, here.concentration0
+    first, second, both = _trigamma(a), _trigamma(b), _trigamma(a + b)
+    own = jnp.sqrt(first - both)
+    rest = jnp.sqrt(second - both - (both / own) ** 2)
+    return _stacked(own * q.concentration1 - both / own * q.concentration0, rest * q.concentration0)
+
+
 def _weibull(q: Any, here: Any) -> Array:
     shape = q.concentration / here.concentration
     scale = here.concentration * q.scale / here.scale
@@ -102,6 +110,7 @@ _KNOWN: dict[type, Features] = {
     dist.Cauchy: _symmetric(1 / 2, 1 / 2),
     dist.Logistic: _symmetric(1 / 3, (3 + np.pi**2) / 9),
     dist.Gamma: _gamma,
+    dist.Beta: _beta,
     dist.Weibull: _weibull,
     dist.StudentT: _student,
     dist.MultivariateNormal: _multivariate_normal,

@@ -17,7 +17,7 @@ from estimax.information.design import check_values, design
 from estimax.information.synthetic import nested, one_fit
 from estimax.model import simulation
 from estimax.model.distributions import log_prob, unwrapped
-from estimax.model.objective import GIVEN, Objective
+from estimax.model.objective import GIVEN, WEIGHTS, Objective
 from estimax.model.quadrature import LEAK, Rule, far, integrate
 from estimax.model.seeds import Seed, as_key
 from estimax.report.table import Table, Tabular
@@ -91,7 +91,7 @@ def kl_divergence(
         p: The truth: a NumPyro distribution, a fit, or a pair `(model, params)`. A model must be
             able to simulate.
         q: The approximation, in any of the same forms.
-        data: The covariates to average over; by default those of a fit.
+        data: The covariates to average over; by default those of a fit, with its weights.
         n: For a model of dependent observations without covariates, how many of them.
         draws: How many observations Monte Carlo uses, where there is no exact method.
         seed: For those draws.
@@ -100,10 +100,11 @@ def kl_divergence(
         >>> print(ex.kl_divergence(dist.Normal(0, 1), dist.Normal(1, 1)).value)
         0.5
     """
+    weights = None
     for fit in (each for each in (p, q) if isinstance(each, Fit) and each.source.fetch):
         task = one_fit(fit, "ex.kl_divergence").task()
         if data is None and len(task.objective.shapes) > 1:
-            data = nested(task.table())
+            data, weights = nested(task.table()), task.inputs().get(WEIGHTS)
     (a, truth, rows), (b, other, more) = _read(p, data, n, True), _read(q, data, n, False)
     rows = rows or more
     if a.objective is None and b.objective is None:
@@ -118,26 +119,31 @@ def kl_divergence(
         shape = b.objective.shapes[simulation.response(b.objective)]
         truth = truth.expand(shape[: len(shape) - truth.event_dim])
 
+    def average(values: Any, lead: tuple[int, ...] = ()) -> Any:
+        """Over the observations, if they are those of a model."""
+        if weights is None or n is not None:
+            return (
+                np.reshape(values, (*lead, -1)).sum(axis=-1) / rows if rows else np.asarray(values)
+            )
+        each = np.reshape(values, (*lead, len(weights), -1)).sum(axis=-1)
+        return np.where(weights > 0, each, 0) @ weights / weights.sum()
+
     found = _exact(a, b, truth, other)
     if found is None:
         count = max(check_count("draws", draws, 10) // (rows or 1), 10)
         samples = _kernel(_log_ratios, a, b)(truth, other, jax.random.split(as_key(seed), count))
-        samples = np.asarray(samples)
-        samples = samples.reshape(count, -1).sum(axis=1) if rows else samples
+        samples, method = average(np.asarray(samples), (count,)), "Monte Carlo"
         with np.errstate(invalid="ignore"):
-            found = (
-                samples.mean(axis=0),
-                samples.std(axis=0, ddof=1) / np.sqrt(count),
-                "Monte Carlo",
-            )
-    value, error = (np.sum(each) / rows if rows else np.asarray(each) for each in found[:2])
+            value, error = samples.mean(axis=0), samples.std(axis=0, ddof=1) / np.sqrt(count)
+    else:
+        value, error, method = average(found[0]), average(found[1]), found[2]
     if not np.all(value >= -6 * np.nan_to_num(error) - 1e-5):
         raise ModelError(
             "The divergence came out negative or undefined. Check that each density integrates "
             "to one, and that its parameters are allowed."
         )
     error = np.where(np.isinf(value), 0, error)
-    return Divergence(np.maximum(value, 0)[()], error[()], found[2])
+    return Divergence(np.maximum(value, 0)[()], error[()], method)
 
 
 def _read(given: Any, data: Any, n: int | None, draws: bool) -> tuple[_Side, Any, int | None]:

@@ -140,7 +140,7 @@ def subject(
         fit, model = (model, None) if isinstance(model, Fit) else (params, model)
         if model is None and params is not None:
             raise ModelError("A fit supplies its own parameters. For others, pass fit.model.")
-        return held(fit.task(model, data), fit, fixed), n, fit.report.reason
+        return held(fit.task_for(model, data), fit, fixed), n, fit.report.reason
     if params is None:
         raise ModelError("Give the parameter values as the second argument, or pass a fit.")
     if data is None and kind == "expected" and isinstance(model, Model):

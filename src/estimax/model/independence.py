@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from estimax.errors import ModelError
-from estimax.execute.compile import compiled
+from estimax.execute.chunks import cut, pick
 from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.solve.terrain import scatter
 
-_ROWS, _LOOK = 23, 50_000  # rows evaluated, and rows from which they are chosen
+_ROWS, _LOOK = 23, 5000  # rows evaluated, and rows from which they are chosen
+_PARTS = [np.arange(_ROWS), np.arange(_ROWS)[::-2], np.arange(_ROWS)[-2::-2]]
 
 
 def is_independent(objective: Objective, inputs: Inputs) -> bool:
@@ -52,10 +53,41 @@ def require_independent(objective: Objective, inputs: Inputs, purpose: str) -> N
         )
 
 
+def _some_columns(values: Any) -> np.ndarray:
+    return np.asarray(values).reshape(len(values), -1)[:, :4]
+
+
+def _varied_rows(arrays: list[Any], n: int) -> np.ndarray:
+    """Rows from all over the data, with any that differ in a column where those are all alike."""
+    rows = [np.linspace(0, n - 1, min(n, _LOOK)).astype(int)]
+    for values in arrays if n > _LOOK else ():
+        sample = _some_columns(pick(values, rows[0]))
+        for column in np.flatnonzero((sample == sample[0]).all(axis=0)):
+            for start in range(0, n, 2**18):
+                piece = _some_columns(cut(values, start, start + 2**18))[:, column]
+                rows.append(start + np.flatnonzero(piece != sample[0, column])[:1])
+    return np.unique(np.concatenate(rows))
+
+
+def _whole_and_halves(objective: Objective, sample: Inputs) -> Any:
+    start = objective.start(sample) + 0.1 * np.cos(np.arange(objective.space.size))
+    points = jax.numpy.vstack([start, scatter(start, objective.space.ends, 15)])
+
+    def terms(x: jax.Array) -> list[jax.Array]:
+        p = objective.space.constrain(x, sample[GIVEN])
+        return [
+            objective.terms(p, sample | {name: sample[name][part] for name in objective.rows})
+            for part in _PARTS
+        ]
+
+    return jax.lax.map(terms, points)
+
+
 def _probe(objective: Objective, inputs: Inputs) -> tuple[bool, bool]:
     """Whether two halves, each reversed, give the terms of the whole; and whether that tells."""
-    head = {name: np.asarray(inputs[name][:_LOOK], float) for name in objective.rows}
-    table = np.hstack([values.reshape(len(values), -1)[:, :4] for values in head.values()])
+    looked = _varied_rows([inputs[name] for name in objective.rows], objective.n_rows)
+    head = {name: np.asarray(pick(inputs[name], looked), float) for name in objective.rows}
+    table = np.hstack([_some_columns(values) for values in head.values()])
     good = np.flatnonzero(
         np.all([np.isfinite(v).reshape(len(v), -1).all(axis=1) for v in head.values()], axis=0)
     )
@@ -63,31 +95,18 @@ def _probe(objective: Objective, inputs: Inputs) -> tuple[bool, bool]:
         return True, False
     extremes = good[np.r_[table[good].argmax(axis=0), table[good].argmin(axis=0)]]
     rows = np.r_[extremes[: _ROWS // 2], np.random.default_rng(0).choice(good, _ROWS)][:_ROWS]
-    rest = {name: np.asarray(inputs[name], float) for name in inputs if name not in head}
+    rest = {
+        name: np.asarray(inputs[name], float)
+        for name in (*objective.shapes, GIVEN)
+        if name not in head
+    }
     sample = rest | {name: values[rows] for name, values in head.items()}
-    order = np.arange(_ROWS)[::-1]
-    parts = [np.arange(_ROWS), order[::2], order[1::2]]
-
-    def evaluate(sample: Inputs) -> Any:
-        nudge = 0.1 * np.cos(np.arange(objective.space.size))
-        start = objective.start(sample) + nudge
-        points = jax.numpy.vstack([start, scatter(start, objective.space.ends, 15)])
-
-        def terms(x: jax.Array) -> list[jax.Array]:
-            p = objective.space.constrain(x, sample[GIVEN])
-            return [
-                objective.terms(p, sample | {name: sample[name][part] for name in head})
-                for part in parts
-            ]
-
-        return jax.lax.map(terms, points)
-
     with jax.core.eval_context():
-        whole, *halves = map(np.asarray, compiled(evaluate, "once")(sample))
+        whole, *halves = map(np.asarray, objective.kernel(_whole_and_halves, "once")(sample))
     if objective.term_shape:
-        if [each.shape[1] for each in (whole, *halves)] != list(map(len, parts)):
+        if [each.shape[1] for each in (whole, *halves)] != list(map(len, _PARTS)):
             return False, True
-        whole, pieced = whole[:, np.concatenate(parts[1:])], np.hstack(halves)
+        whole, pieced = whole[:, np.concatenate(_PARTS[1:])], np.hstack(halves)
     else:
         whole, pieced = whole[:, None], np.add(*halves)[:, None]
     usable = np.flatnonzero(np.isfinite(whole).any(axis=1))[:3]

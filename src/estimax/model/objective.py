@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_batching import sequential_vmap
 from jax.experimental import checkify
 
 from estimax.errors import DataError
@@ -80,6 +81,7 @@ class Objective:
             program = Program(self._raw_terms, p, data, whole=STAND_INS)
         primitives = program.primitives()
         self.singular = not primitives.isdisjoint({"pow", "sqrt", "rsqrt"})  # slopes may be 0 * inf
+        self._waits = "while" in primitives
         self.looped = "scan" in primitives
         used = {i for step in program.steps for i in step.inputs}.union(program.outputs)
         self.unused = {
@@ -189,8 +191,14 @@ class Objective:
     def usable(self, x: Array, inputs: Inputs) -> Array:
         flags = [jnp.any(fault) for fault in self.faults(inputs).values()]
         if self._indexes:
-            leaves = map(jnp.asarray, jax.tree.leaves(self.index_error(x, inputs)))
-            flags += [jnp.any(leaf) for leaf in leaves if leaf.dtype == bool]
+
+            def out_of_range(x: Array, inputs: Inputs) -> list[Array]:
+                leaves = map(jnp.asarray, jax.tree.leaves(self.index_error(x, inputs)))
+                return [jnp.any(leaf) for leaf in leaves if leaf.dtype == bool]
+
+            # A `while_loop` that `checkify` has been through fails under `vmap`.
+            check = sequential_vmap(out_of_range) if self._waits else out_of_range
+            flags += check(*jax.lax.stop_gradient((x, inputs)))
         return ~jnp.any(jnp.stack(flags))
 
     def map(self, function: Callable[[Any], Any], points: Any) -> Any:

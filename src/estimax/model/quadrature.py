@@ -17,7 +17,7 @@ LogDensity = Callable[[Array], Array]
 _GAUSS = np.polynomial.legendre.leggauss(8)
 # A second rule to check the first. It includes the ends, so it sees any jump.
 _LEGENDRE = np.polynomial.Legendre.basis(6)
-_INNER = np.r_[-1, _LEGENDRE.deriv().roots(), 1]
+_INNER = np.r_[-1, _LEGENDRE.deriv().roots().real, 1]
 _LOBATTO = _INNER, 2 / (42 * _LEGENDRE(_INNER) ** 2)
 _EDGES = np.sinh(np.linspace(-4.1, 4.1, 129))  # a second sinh takes them to 1e13 widths
 _SPLITS = 96

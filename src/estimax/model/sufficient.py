@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from estimax.execute.devices import has_doubles
@@ -60,5 +61,11 @@ def from_statistics(
 ) -> Array:
     """`objective(x, inputs)`, for the rows that gave these `sums` about these `centres`."""
     p = objective.space.constrain(x, inputs[GIVEN])
-    coefficients = separated(objective, inputs, centres, p).coefficients
-    return jnp.sum(coefficients * sums) + objective.penalty(x, p)
+    return separated(objective, inputs, centres, p).total(sums) + objective.penalty(x, p)
+
+
+def off_centre(sums: np.ndarray, count: int) -> np.ndarray:
+    """How far each of `count` centres must move for its sums to keep their digits; mostly 0."""
+    weight, first, second = sums[len(sums) - 3 * count :].reshape(count, 3).T
+    with np.errstate(all="ignore"):
+        return np.where(np.abs(first**2 / (weight * second) - 1) < 0.01, first / weight, 0)

@@ -16,15 +16,23 @@ from jax import Array
 from estimax.program.flat import Program, Step
 from estimax.program.rules import zero_beats_infinity
 
-_MOST_FEATURES = 24
+_MOST_FEATURES = 32
 _RESHAPES = {"broadcast_in_dim", "reshape", "squeeze", "reduce_sum", "copy"}
 _OF_ONE_SIDE = {"div": jnp.reciprocal, "xlogy()": jnp.log, "xlog1py()": jnp.log1p}
+
+
+class _Parabola(NamedTuple):
+    """The product of two straight lines in `x`, each given by its level and slope."""
+
+    x: Array
+    lines: list[tuple[Any, Any]]
 
 
 class _Product(NamedTuple):
     coefficient: Any
     feature: Any
     mask: Any = True  # where the feature applies; it is zero elsewhere
+    parabola: _Parabola | None = None  # a further factor
 
 
 class _Branch(NamedTuple):
@@ -39,9 +47,16 @@ _Sum = dict[Hashable, _Product]  # by a name for the feature; `None` is the cons
 
 
 class Separated(NamedTuple):
+    """For each centre, the last features are a weight times the powers 0, 1 and 2 about it."""
+
     coefficients: Array
     features: list[Array]  # each with a value for every row
     centres: list[Array]
+
+    def total(self, sums: Array) -> Array:
+        """From the features' sums. One that is not finite counts only if it has a coefficient."""
+        unused = (self.coefficients == 0) & ~jnp.isfinite(sums)
+        return jnp.sum(self.coefficients * jnp.where(unused, 0, sums))
 
 
 class InseparableError(Exception):
@@ -56,7 +71,8 @@ def separate(
     centres: Sequence[Array] | None = None,
 ) -> Separated:
     """`terms(p, data)`, taken apart. A feature that gets squared is first centred, so that its
-    sums do not cancel: at the given `centres`, or else at its weighted mean."""
+    sums do not cancel: at the given `centres`, or else at its mean over the rows that
+    it matters for."""
     program = Program(terms, p, data, differentiable=True, whole=_OF_ONE_SIDE)
     return _Separation(program, weights, centres).run(p, data)
 
@@ -67,7 +83,6 @@ class _Separation:
         self.varying = program.downstream(program.arguments[0])
         self.values = dict(program.constants)
         self.sums: dict[int, _Sum] = {}
-        self.centres: list[Array] = []
 
     def run(self, p: Any, data: Any) -> Separated:
         program = self.program
@@ -85,9 +100,26 @@ class _Separation:
                 self.values.update(zip(step.outputs, results, strict=True))
                 if step.name == "broadcast_in_dim" and self._is_one_number(step.inputs[0]):
                     self.sums[step.outputs[0]] = self._sum(step.inputs[0])
-        coefficients, features, _ = zip(*self._sum(program.outputs[0]).values(), strict=True)
-        rows = [jnp.broadcast_to(jnp.asarray(f, float), self.weights.shape) for f in features]
-        return Separated(jnp.array(coefficients, float), rows, self.centres)
+        return self._multiplied_out(list(self._sum(program.outputs[0]).values()))
+
+    def _multiplied_out(self, products: list[_Product]) -> Separated:
+        pairs = [(each.coefficient, each.feature) for each in products if not each.parabola]
+        centres: list[Array] = []
+        for coefficient, feature, _, parabola in products:
+            if parabola is None:
+                continue
+            if self.given is None:
+                share = jnp.where(self.weights > 0, self.weights * jnp.abs(feature), 0)
+                mean = jnp.sum(jnp.where(share > 0, share * parabola.x, 0)) / jnp.sum(share)
+                centres.append(jnp.nan_to_num(mean))
+            else:
+                centres.append(self.given[len(centres)])
+            (a, b), (c, d) = ((level + s * centres[-1], s) for level, s in parabola.lines)
+            x = jnp.where(feature == 0, 0, parabola.x - centres[-1])
+            for power, factor in enumerate((a * c, a * d + b * c, b * d)):
+                pairs.append((coefficient * factor, feature * x**power))
+        rows = [jnp.broadcast_to(jnp.asarray(f, float), self.weights.shape) for _, f in pairs]
+        return Separated(jnp.array([c for c, _ in pairs], float), rows, centres)
 
     def _is_one_number(self, i: int) -> bool:
         return i in self.values and math.prod(self.program.shapes[i]) == 1
@@ -143,37 +175,15 @@ class _Separation:
         if set(b) == {None}:
             return _scaled(a, lambda c: c * b[None].coefficient)
         if self.varying.issuperset(step.inputs):
-            a, b = self._centred(a, b)
+            return {step.outputs[0]: _Product(1.0, 1.0, parabola=_parabola(a, b))}
         times = jnp.multiply if step.name == "div" else zero_beats_infinity
         found: _Sum = {}
         for (i, u), (j, v) in itertools.product(a.items(), b.items()):
             feature = times(*jnp.broadcast_arrays(1.0 * u.feature, 1.0 * v.feature))
             name = j if i is None else i if j is None else (i, j)
-            product = _Product(u.coefficient * v.coefficient, feature, u.mask & v.mask)
-            found = _added(found, {name: product})
+            rest = u.mask & v.mask, u.parabola or v.parabola
+            found = _added(found, {name: _Product(u.coefficient * v.coefficient, feature, *rest)})
         return found
-
-    def _centred(self, *factors: _Sum) -> list[_Sum]:
-        """Only straight lines in one feature are multiplied out. Others could lose their digits."""
-        names = {name for factor in factors for name in factor} - {None}
-        if len(names) > 1:
-            raise InseparableError
-        (name,), place = names, len(self.centres)
-        feature = factors[0][name].feature
-        if self.given is None:
-            total = jnp.sum(jnp.where(self.weights > 0, self.weights * feature, 0))
-            self.centres.append(total / jnp.sum(self.weights))
-        else:
-            self.centres.append(self.given[place])
-        centre = self.centres[place]
-
-        def moved(factor: _Sum) -> _Sum:
-            slope = factor[name].coefficient
-            level: _Sum = {key: factor[key] for key in factor if key is None}
-            shifted: _Sum = {("centred", place): _Product(slope, feature - centre)}
-            return _added(level, {None: _Product(slope * centre, 1.0)}, shifted)
-
-        return list(map(moved, factors))
 
     def _choice(self, step: Step, condition: _Sum, no: _Sum, yes: _Sum) -> _Sum:
         if set(condition) == {None}:
@@ -191,23 +201,42 @@ class _Separation:
                 self._sum(i) if i in self.varying else {i: _Product(1.0, jnp.ravel(self.values[i]))}
             )
             chosen = jnp.ravel(self.values[step.inputs[0]]) == bool(side)
-            for name, (coefficient, feature, mask) in branch.items():
-                masked = _Product(coefficient, jnp.where(chosen, feature, 0), chosen & mask)
+            for name, each in branch.items():
+                feature = jnp.where(chosen, each.feature, 0)
+                masked = each._replace(feature=feature, mask=chosen & each.mask)
                 found[_Branch(step.outputs[0], side, name)] = masked
         return found
 
 
+def _parabola(*factors: _Sum) -> _Parabola:
+    """Only straight lines in one feature are multiplied out. Others could lose their digits."""
+    names = {name for factor in factors for name in factor} - {None}
+    if len(names) > 1 or any(each.parabola for factor in factors for each in factor.values()):
+        raise InseparableError
+    (name,) = names
+    lines = [(f[None].coefficient if None in f else 0.0, f[name].coefficient) for f in factors]
+    return _Parabola(factors[0][name].feature, lines)
+
+
 def _logarithm(terms: _Sum, label: int) -> _Sum:
-    """Of one product, or of one in each branch of a choice. It is NaN for two negative factors."""
+    """Of one product, or of one in each branch of a choice."""
     if set(terms) == {None}:
         return _scaled(terms, jnp.log)
     branches = {name[:2] for name in terms if isinstance(name, _Branch)}
-    if len(terms) > 1 and (len(branches) < len(terms) or len(dict(branches)) > 1):
+    apart = len(terms) == 1 or (len(branches) == len(terms) and len(dict(branches)) == 1)
+    if not apart or any(each.parabola for each in terms.values()):
         raise InseparableError
     found: _Sum = {}
-    for name, (coefficient, feature, mask) in terms.items():
-        found["level", label, name] = _Product(jnp.log(coefficient), 1.0 * mask)
-        found["log", label, name] = _Product(1.0, jnp.where(mask, jnp.log(feature), 0))
+    for name, (coefficient, feature, mask, _) in terms.items():
+        parts: list[tuple[Any, Any]] = [
+            (jnp.log(jnp.abs(coefficient)), 1.0),
+            (1.0, jnp.log(jnp.abs(feature))),
+            # The factors must have the same sign.
+            (1.0 * (coefficient > 0), jnp.where(feature < 0, np.nan, 0)),
+            (1.0 * (coefficient < 0), jnp.where(feature > 0, np.nan, 0)),
+        ]
+        for place, (factor, values) in enumerate(parts):
+            found["log", label, name, place] = _Product(factor, jnp.where(mask, values, 0))
     return found
 
 

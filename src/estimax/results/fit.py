@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from estimax.errors import ModelError
+from estimax.errors import DataError, ModelError
+from estimax.model.members import map_members
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
+from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.task import Task
 from estimax.report.table import Table, Tabular, digits_for, frame
 from estimax.results.context import Outline, Source
@@ -155,7 +157,19 @@ class Fit(Tabular):
         return np.ndim(self.report.reason) > 0
 
     def task(self, model: Model | None = None, data: Any = None) -> Task:
-        """For follow-up verbs: the data and the model, started from the estimate."""
+        """For follow-up verbs: the fit's own data and model, started from the estimate."""
+        task = self.task_for(model, data)
+        if data is not None and not self._traced:
+            found, own = map_members(task, _log_likelihood), self.report.log_likelihood
+            if np.any(self.ok & ~np.isclose(found, own, 1e-5, 1e-2)):
+                raise DataError(
+                    "These are not the data, or not the model, that gave this fit: its "
+                    "log-likelihood differs on them. To use other data, fit them."
+                )
+        return task
+
+    def task_for(self, model: Model | None, data: Any) -> Task:
+        """The same for any data, such as a new design."""
         return self.source.task(self.outline, self.report.estimate, model, data)
 
     def __len__(self) -> int:
@@ -258,7 +272,12 @@ class Fit(Tabular):
         report = Report(
             *map(np.asarray, self.report._replace(cov=vars(self).get("cov", self.report.cov)))
         )
-        return Fit, (report, self.outline, self.cov_kind, self.source, self.modes)
+        own = {each.name: getattr(self, each.name) for each in fields(self)}
+        return type(self), tuple((own | {"report": report, "deferred": None}).values())
+
+
+def _log_likelihood(objective: Objective, inputs: Inputs) -> jax.Array:
+    return objective.log_likelihood(objective.space.entries.split(inputs[GIVEN]), inputs)
 
 
 def batch_frame(groups: Any, *blocks: dict[str, Any]) -> Any:

@@ -15,6 +15,7 @@ from estimax.information.synthetic import one_fit
 from estimax.model.members import map_members
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
+from estimax.model.parameters import Interval, Real
 from estimax.model.simulation import route
 from estimax.model.space import assign
 from estimax.model.task import Task
@@ -93,7 +94,11 @@ def wald_test(fit: Fit, null: Mapping[str, Any] | Callable[[Namespace], Any]) ->
     entries, bounded = one_fit(fit, "ex.wald_test").outline.entries, 0
     wanted, target = quantity(null if callable(null) else list(null), entries), np.zeros(())
     if not callable(null):
-        values = assign(vars(fit.model.params), entries, {"null": null})[0]
+        # Nothing is held, so any one entry of a simplex or a matrix may be named.
+        kinds: dict[str, Any] = {name: Real(shape=shape) for name, shape in entries.shapes}
+        if fit.source.model is not None:
+            kinds |= {n: k for n, k in vars(fit.model.params).items() if isinstance(k, Interval)}
+        values = assign(kinds, entries, {"null": null})[0]
         target = values[wanted.places]
         bounded = int(np.count_nonzero(on_bounds(fit.task(), values))) if fit.source.fetch else 0
     local = linearised(fit, wanted)

@@ -14,6 +14,7 @@ from estimax.information.quantity import quantity
 from estimax.information.synthetic import draw_data, one_fit
 from estimax.model.members import map_members
 from estimax.model.model import Model
+from estimax.model.objective import GIVEN
 from estimax.model.seeds import Seed, as_key
 from estimax.model.simulation import require_simulation
 from estimax.model.task import Task
@@ -69,7 +70,7 @@ def lr_test(
         profiles.require_likelihood(each, "A likelihood-ratio test")
         require_maximum_likelihood(one_fit(each, "ex.lr_test"), "A likelihood-ratio test")
     if isinstance(null, Mapping):
-        null = maximise(held(fit.task(model, data), fit, null), Settings())
+        null = _fit_null(held(fit.task(model, data), fit, null), fit)
     else:
         require_same_data(fit, null, check)
         fit, null = sorted((fit, null), key=lambda each: -each.outline.dimensions)
@@ -102,6 +103,20 @@ def lr_test(
     count = check_count("replications", replications)
     found = _simulated(fit.task(model, data), null.task(), statistic, df, count, settings)
     return replace(found, message=f"{cause} {found.message}".strip())
+
+
+def _fit_null(task: Task, fit: Fit) -> Fit:
+    """On a bound where the density degenerates, as a random effect's does, its limit serves."""
+    null, given = maximise(task, Settings()), np.asarray(task.arrays[GIVEN])
+    inward = on_bounds(task, given) * task.objective.space.fixed
+    if null.report.reason != Reason.IMPOSSIBLE or not inward.any():
+        return null
+    reach = inward * np.maximum(np.abs(fit.report.estimate - given), 1e-20)
+    near, nearer = (maximise(task.changed(given + t * reach), Settings()) for t in (1e-5, 1e-8))
+    if not abs(near.log_likelihood - nearer.log_likelihood) < 1e-3:
+        return null
+    estimate = np.where(inward, given, nearer.report.estimate)
+    return replace(nearer, report=nearer.report._replace(estimate=estimate))
 
 
 def _has_maximum(reason: Any) -> Any:

@@ -218,7 +218,7 @@ class _Units:
 
     def __init__(self, task: Task, codes: np.ndarray | None, rng: np.random.Generator) -> None:
         objective, self.task, self.rng = task.objective, task, rng
-        purpose = "Resampling rows (for a time series, use block=)"
+        purpose = 'Resampling rows (otherwise use block= for a time series, or kind="parametric")'
         require_independent(objective, task.arrays, purpose)
         if codes is not None:
             require_terms(objective, "Resampling clusters")
