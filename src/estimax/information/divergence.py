@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jax.scipy import special
 
 from estimax.errors import ModelError, check_count
 from estimax.information.design import check_values, design
@@ -190,6 +191,8 @@ def _exact(a: _Side, b: _Side, truth: Any, other: Any) -> tuple[Any, Any, str] |
 
 @jax.jit
 def _closed_form(truth: Any, other: Any) -> Array:
+    if isinstance(unwrapped(truth), dist.Poisson):  # which NumPyro lacks
+        return jnp.broadcast_to(special.kl_div(truth.mean, other.mean), truth.shape())
     return dist.kl_divergence(truth, other)
 
 

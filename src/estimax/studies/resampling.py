@@ -27,7 +27,7 @@ from estimax.uncertainty.intervals import Limits
 from estimax.uncertainty.sandwich import cluster_codes
 
 Variants = Callable[[int, int], Inputs]
-_MOST_LEFT_OUT = 1000  # beyond this many units, the jackknife leaves them out in groups
+_MOST_LEFT_OUT, _GROUPS = 1000, 200  # beyond that many units, the jackknife leaves out groups
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -242,7 +242,7 @@ class _Units:
         """By the jackknife: a sixth of the skewness of the units' influence."""
         if not self.task.objective.term_shape:
             return None
-        count = min(self.size, _MOST_LEFT_OUT)
+        count = self.size if self.size <= _MOST_LEFT_OUT else _GROUPS
         group = (self.rng.permutation(self.size) % count)[self.codes]
         one_each = self.repeats and count == self.size
         step = np.minimum(self.weights, 1) if one_each else self.weights

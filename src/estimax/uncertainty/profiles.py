@@ -165,10 +165,10 @@ def contour(
 def limits(fit: Fit, task: Task, wanted: Quantity, root: float) -> tuple[Any, Any, str]:
     """Where each profile has dropped by `root**2 / 2`, and what went wrong if anything did."""
     local, count = linearised(fit, wanted), len(wanted.places)
-    signs = np.repeat([-1.0, 1.0], count)
+    signs, twice = np.repeat([-1.0, 1.0], count), np.arange(2 * count) % count
     along = np.zeros((2 * count, wanted.size))
-    along[np.arange(2 * count), np.tile(wanted.places, 2)] = signs
-    centre, errors = np.tile(local.values, 2), np.tile(local.errors(), 2)
+    along[np.arange(2 * count), wanted.places[twice]] = signs
+    centre, errors = local.values[..., twice], local.errors()[..., twice]
     edges = edges_of(task, wanted, centre)
     room = signs * (edges - centre)
     end = _walk(fit, task, wanted, Ray(along, 0 * along, errors, root, room))
@@ -219,7 +219,7 @@ def edges_of(task: Task, wanted: Quantity, centre: Any) -> np.ndarray:
         return ends
 
     ends = task.objective.cached("edges", declared)[:, wanted.places].ravel()
-    return np.where(np.tile(space.fixed[wanted.places], 2), centre, ends)
+    return np.where(space.fixed[np.concatenate([wanted.places] * 2)], centre, ends)
 
 
 def _walk(fit: Fit, task: Task, wanted: Quantity, rays: Ray) -> End:

@@ -32,7 +32,7 @@ _MOST_STRIDES = 60
 _SIDEWAYS = 1e4  # the stiffness that keeps a contour's ray straight
 
 Spring = Callable[[Array], Array]
-Climb = Callable[[Spring, Array], tuple[Array, Array, Array]]
+Climb = Callable[[Spring, Array, Array], tuple[Array, Array, Array]]  # the last: a tolerance
 
 
 class Ray(NamedTuple):
@@ -106,11 +106,11 @@ def quickly(objective: Objective, inputs: Inputs, rows: Array, of: Formula) -> A
     )
     stored = hoisted.store_own(inputs, {}), hoisted.store_shared({})
 
-    def near(state: newton.State) -> Array:
-        undamped = state.damping < 0.1 * state.least_pivot
-        return (state.predicted < 1e-8) & undamped & (state.failures == 0)
+    def climb(spring: Spring, x: Array, tolerance: Array) -> tuple[Array, Array, Array]:
+        def near(state: newton.State) -> Array:
+            undamped = state.damping < 0.1 * state.least_pivot
+            return (state.predicted < tolerance) & undamped & (state.failures == 0)
 
-    def climb(spring: Spring, x: Array) -> tuple[Array, Array, Array]:
         def step(state: newton.State) -> newton.State:
             parts = hoisted(state.trial, *stored), expand(spring, state.trial)
             found = jax.tree.map(jnp.add, *parts)
@@ -121,7 +121,8 @@ def quickly(objective: Objective, inputs: Inputs, rows: Array, of: Formula) -> A
         state = lax.while_loop(lambda s: (s.outcome == newton.CLIMBING) & ~near(s), step, state)
         level = (state.predicted < 1e-6) & (state.damping < 1e-4)
         trusted = (state.outcome == newton.CONVERGED) | near(state) | level
-        return state.x, state.here.value, trusted
+        ahead = state.trial, state.here.value + state.predicted  # a last step, taken on trust
+        return *newton.choose(near(state), ahead, (state.x, state.here.value)), trusted
 
     return _walk_all(objective, inputs, rows, of, climb)
 
@@ -129,7 +130,7 @@ def quickly(objective: Objective, inputs: Inputs, rows: Array, of: Formula) -> A
 def carefully(objective: Objective, inputs: Inputs, rows: Array, of: Formula) -> Array:
     """With the solver that can stop on a kink or at a cliff."""
 
-    def climb(spring: Spring, x: Array) -> tuple[Array, Array, Array]:
+    def climb(spring: Spring, x: Array, _: Array) -> tuple[Array, Array, Array]:
         terrain = Terrain(
             lambda x: objective(x, inputs) + spring(x),
             objective.space.ends,
@@ -179,7 +180,9 @@ def _walk_all(
                 return slope * miss - (stiffness * miss**2 + _SIDEWAYS * astray**2) / 2
 
             start = jnp.where(_root(now.drop) < 1.5 * ray.root, now.x, now.inside[0])
-            x, value, trusted = climb(spring, start)
+            # An ordinary walk ends within a few strides. A longer one must see tiny changes.
+            tolerance = jnp.where(sound & (now.strides < 3), 1e-3, 1e-8)
+            x, value, trusted = climb(spring, start, tolerance)
             distance, drop = change(x, ray.along), peak - (value - spring(x))
             slope -= stiffness * (distance - target)
             return _arrive(now, ray, scale, target, x, distance, drop, slope, trusted)
