@@ -6,7 +6,7 @@ import pytest
 import statsmodels.api as sm
 from jax.scipy import special, stats
 from scipy import stats as st
-from support import NORMAL, bernoulli, close, poisson
+from support import NORMAL, bernoulli, close, compilations, poisson
 
 import estimax as ex
 
@@ -108,3 +108,13 @@ def test_matches_statsmodels(name, peer, density, others):
     fit = ex.mle(model, {"X": design, "y": data.endog})
     close(np.hstack(list(fit.params.values())), expected.params)
     close([*fit.errors, fit.log_likelihood], [*expected.bse, expected.llf])
+
+
+@pytest.mark.parametrize("model", [ex.families.multivariate_normal(3), ex.families.bernoulli()])
+def test_a_start_at_the_optimum_needs_no_second_solver(model):
+    model = model.replace()  # with nothing compiled
+    y = np.random.default_rng(0).normal(size=(300, 100, 3))
+    y = y if "cov" in vars(model.params) else y[..., 0] > 0
+    with compilations() as seen:
+        assert ex.mle(model, y, batch=True).ok.all()
+    assert len(seen) == 1

@@ -171,4 +171,5 @@ def _walk(
     z, gradient, stats = lax.fori_loop(
         0, orders.steps, transition, (first, start.step_size, blank)
     )[2]
-    return centre + jax.vmap(metric.colour)(z), gradient, stats
+    # One large matrix product would keep the whole walk from being compiled as one function.
+    return centre + lax.map(metric.colour, z), gradient, stats

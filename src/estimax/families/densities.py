@@ -17,6 +17,7 @@ from estimax.program.rules import SHIFT, polynomial, stirling_tail
 from estimax.solve.whiten import eliminate
 
 SMALL_MATRIX = 16  # up to this size `eliminate` avoids LAPACK, whose batches can deadlock
+_MOST_UNROLLED = 4  # a few columns vectorise far better one by one than as a thin matrix
 
 
 def _over_argument(function: Any, coefficients: list[float], t: Array) -> Array:
@@ -187,8 +188,13 @@ class MultivariateNormal(dist.MultivariateNormal):
         if cov.size > d * d or d > SMALL_MATRIX:
             return super().log_prob(value)
         axes, pivots = eliminate(cov.reshape(d, d), 0.0, jnp.zeros(d))
-        loc = jnp.broadcast_to(self.loc, jnp.broadcast_shapes(self.loc.shape, jnp.shape(value)))
-        squares = ((value - loc) @ axes) ** 2 @ (1 / pivots)
+        if d <= _MOST_UNROLLED:
+            y = [value[..., i] - self.loc[..., i] for i in range(d)]
+            whitened = (y[j] + sum(axes[i, j] * y[i] for i in range(j)) for j in range(d))
+            squares = sum(z**2 * (1 / pivots[j]) for j, z in enumerate(whitened))
+        else:
+            loc = jnp.broadcast_to(self.loc, jnp.broadcast_shapes(self.loc.shape, value.shape))
+            squares = ((value - loc) @ axes) ** 2 @ (1 / pivots)
         return -(squares + jnp.sum(jnp.log(2 * math.pi * pivots))) / 2
 
 

@@ -115,7 +115,7 @@ class Gaussian:
             root = whiten = cov * np.nan
         log_root = np.log(np.diagonal(root, axis1=1, axis2=2) * math.sqrt(2 * math.pi))
         heights = np.log(weights) - log_root.sum(axis=1)
-        kernel = model.cached(statistic, lambda: compiled(partial(_total, statistic), "throughput"))
+        kernel = model.cached(statistic, lambda: compiled(partial(_total, statistic), "latency"))
 
         def one(chunk: Any) -> Any:
             return jax.device_get(kernel(heights, means, whiten, chunk))

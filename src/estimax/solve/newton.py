@@ -197,6 +197,8 @@ def _judge_trial(state: State, found: Quadratic, basis: Array | None) -> tuple[A
     contracting = (jnp.abs(after) <= 0.5 * before) & (actual > -_SMALL_GAIN - rounding)
     small = predicted < _SMALL_GAIN + coarseness
     gain = jnp.where(small, jnp.where(faithful | contracting, integrated, -1), actual)
+    # At a start that is right to the last digit, the sign of any gain is rounding.
+    gain = jnp.where((predicted > 0) & (predicted < 1e-20) & (state.steps < 5), predicted, gain)
     return _is_finite(found) & (gain >= 0), faithful, gain / predicted
 
 
