@@ -122,7 +122,8 @@ def quickly(objective: Objective, inputs: Inputs, rows: Array, of: Formula) -> A
         level = (state.predicted < 1e-6) & (state.damping < 1e-4)
         trusted = (state.outcome == newton.CONVERGED) | near(state) | level
         ahead = state.trial, state.here.value + state.predicted  # a last step, taken on trust
-        return *newton.choose(near(state), ahead, (state.x, state.here.value)), trusted
+        x, value = newton.choose(near(state), ahead, (state.x, state.here.value))
+        return x, value, trusted
 
     return _walk_all(objective, inputs, rows, of, climb)
 
