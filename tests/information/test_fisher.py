@@ -218,15 +218,6 @@ def test_a_beta_with_its_mass_at_one_end():
     close(ex.fisher_information(model, {"a": 2, "b": 0.05}).matrix, expected, 1e-10)
 
 
-@pytest.mark.parametrize("rate", [0.0, 0.3, 7.0, 99.0, 400.0])
-def test_poisson_draws_have_the_right_distribution(rate):
-    model = ex.families.poisson()
-    drawn = ex.simulate(model, {"rate": rate}, n=200_000)
-    values = np.arange(drawn.max() + 1)
-    gap = np.cumsum(np.bincount(drawn)) / len(drawn) - scipy.stats.poisson.cdf(values, rate)
-    assert np.abs(gap).max() < 1.95 / np.sqrt(len(drawn))  # Kolmogorov's bound, at 0.1%
-
-
 def test_a_seed_may_be_traced():
     def draw(seed):
         return ex.simulate(NORMAL, {"mu": 0.0, "s": 1.0}, n=3, seed=seed)

@@ -177,3 +177,27 @@ def test_text_that_lacks_a_level_is_refused_where_no_fit_knows_the_labels():
         ex.predict(model, {"g": ["c", "b"]}, params=params)
     with pytest.raises(ex.DataError, match="more labels than column 'g'"):
         ex.simulate(model, params, {"g": ["c", "b"]})
+
+
+GAPPY = ["b", None, "a", "b", "a", "c", "c"]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        pd.DataFrame({"g": GAPPY}),
+        pd.DataFrame({"g": pd.Categorical(GAPPY)}),
+        pl.DataFrame({"g": GAPPY}),
+        pl.DataFrame({"g": GAPPY}, schema={"g": pl.Categorical}),
+        pa.table({"g": GAPPY}),
+        pa.table({"g": pa.array(GAPPY).dictionary_encode()}),
+    ],
+)
+def test_a_row_without_a_label_joins_no_group(table):
+    model = ex.Model(lambda p, d: stats.norm.logpdf(d.y, p.m), {"m": ex.Real()})
+    data = {"g": table["g"], "y": [1, 99, 2, 3, 6, 7, 9]}
+    with pytest.raises(ex.DataError, match="missing labels in column 'g', row 1"):
+        ex.mle(model, data, by="g")
+    fits = ex.mle(model, data, by="g", missing="drop")
+    assert list(fits.groups.g) == ["a", "b", "c"]
+    close(fits.params.m, [4, 2, 8])

@@ -91,8 +91,10 @@ def variational(
         root = root[:, None] * np.eye(x.shape[1])
         if (peaked := np.isfinite(log_mass)).any():
             root[peaked] = root_of(cov[peaked])
-    guide = _Guide(full, check_count("steps", steps), modes.need_repair)
-    x, root = _for_members(task, guide, (x, root), (as_key(seed),))
+    guide = _Guide(full, check_count("steps", steps))
+    x, root = _for_members(
+        task.changed(repair=modes.need_repair), guide, (x, root), (as_key(seed),)
+    )
     return _drawn(task, modes, x, root, 0, draws, seed, method)
 
 
@@ -137,7 +139,6 @@ def _with_repaired_gradient(function: Callable[[Array], Array]) -> Callable[[Arr
 class _Guide:
     full: bool
     steps: int
-    repair: bool
 
     def __call__(
         self, objective: Objective, inputs: Inputs, x: Array, root: Array, key: Array
@@ -145,7 +146,7 @@ class _Guide:
         import optax  # on use: small fits should not wait for it
 
         density = for_many_points(objective, inputs)
-        density = _with_repaired_gradient(density) if self.repair else density
+        density = _with_repaired_gradient(density) if objective.form.repair else density
 
         def whitened() -> None:
             z = numpyro.sample("z", dist.ImproperUniform(dist.constraints.real, (), x.shape))

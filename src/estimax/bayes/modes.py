@@ -48,11 +48,11 @@ def find_modes(task: Task) -> Modes:
     purpose: Purpose = "latency" if size <= MOST_DENSE else "large"
     starts = np.full((task.count, size) if task.count else size, np.nan)
 
-    def search(dense: Any) -> Modes:
-        kernel = dense if size <= MOST_DENSE else _sparse
+    def search(task: Task) -> Modes:
+        kernel = _dense if size <= MOST_DENSE else _sparse
         return map_members(task, kernel, (starts,), most=16, purpose=purpose)
 
-    modes = search(_dense)
+    modes = search(task)
 
     # A start outside the support is not the data's fault until others have been tried.
     lost = np.flatnonzero(
@@ -64,9 +64,9 @@ def find_modes(task: Task) -> Modes:
             np.atleast_2d(starts)[index] = finish(
                 one.objective, one.arrays, np.atleast_2d(x)[index]
             ).x
-        modes = search(_dense)
+        modes = search(task)
         if modes.need_repair:
-            modes = search(_dense_repaired)._replace(broken=modes.broken)
+            modes = search(task.changed(repair=True))._replace(broken=modes.broken)
     if task.count is None and not np.isfinite(modes.value):
         blame = diagnose.bad_values if np.isnan(modes.x[0]).any() else diagnose.impossible
         raise blame(task.objective, task.arrays, task.kept)
@@ -110,11 +110,7 @@ def _origin(objective: Objective, inputs: Inputs, start: Array) -> Array:
     return jnp.where(jnp.isnan(start + own), own, start)
 
 
-def _dense_repaired(objective: Objective, inputs: Inputs, start: Array) -> Modes:
-    return _dense(objective, inputs, start, repair=True)
-
-
-def _dense(objective: Objective, inputs: Inputs, start: Array, repair: bool = False) -> Modes:
+def _dense(objective: Objective, inputs: Inputs, start: Array) -> Modes:
     logarithmic, size = objective.space.ends.logarithmic, objective.space.size
     origin = _origin(objective, inputs, start)
     noise = np.random.default_rng(0).normal(size=(_STARTS, 2, size))
@@ -126,7 +122,7 @@ def _dense(objective: Objective, inputs: Inputs, start: Array, repair: bool = Fa
         errors, trusted = jnp.sqrt(jnp.diag(first.cov)), jnp.isfinite(first.log_mass)
         other = multistart.elsewhere(objective, inputs, first.x, errors, trusted, noise, number - 1)
         start = jnp.where(number == 0, origin, other)
-        state = kernels.climb(objective, lambda x: objective(x, inputs), start, repair)
+        state = kernels.climb(objective, lambda x: objective(x, inputs), start)
         value, gradient, curvature = state.here
         cov = invert(curvature)
         peaked = (gradient @ cov @ gradient < 1e-3) & jnp.all(~logarithmic | (jnp.diag(cov) < 1e3))

@@ -52,25 +52,12 @@ def stretch_length(objective: Objective) -> int:
     return 500 if objective.space.size <= 500 else 250
 
 
-def run_repaired(objective: Objective, *arguments: Any) -> Record:
-    """With 0 * NaN = 0 in the gradient, which costs some speed."""
-    return run(objective, *arguments, repair=True)
-
-
-def run(
-    objective: Objective,
-    own: Inputs,
-    shared: Inputs,
-    orders: Orders,
-    chains: Chain,
-    *,
-    repair: bool = False,
-) -> Record:
+def run(objective: Objective, own: Inputs, shared: Inputs, orders: Orders, chains: Chain) -> Record:
     """Leading axes are members, and for `chains` and the result then chains."""
 
     def density(x: Array, own: Inputs, shared: Inputs) -> tuple[Array, Array]:
         function = jax.value_and_grad(for_many_points(objective, own | shared))
-        return (repaired(function) if repair or objective.singular else function)(x)
+        return (repaired(function) if objective.form.repair or objective.singular else function)(x)
 
     x, one = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), (chains.x[:, 0], own)

@@ -131,12 +131,12 @@ def conclude(task: Task, samples: np.ndarray, stats: Any, checks: Checks, method
 def _groups(task: Task, modes: Modes, controls: Controls, seed: Seed, stay: bool) -> Iterator[Any]:
     """One data set spreads its chains over the workers. A batch spreads groups of members."""
     entropy = as_generator(seed).integers(2**62)
-    walk = nuts.run_repaired if modes.need_repair else nuts.run
+    task = task.changed(repair=modes.need_repair)
 
     def run(part: Part, size: int, tick: Callable[[int], Any], start: int) -> Any:
         objective, members = part.objective, part.members[start : start + size]
         own, shared = loaded(part.chunk(start, start + size), size=size), loaded(part.shared)
-        kernel = objective.kernel(walk, "latency" if objective.size < 2**18 else "large")
+        kernel = objective.kernel(nuts.run, "latency" if objective.size < 2**18 else "large")
 
         def advance(orders: nuts.Orders, chains: nuts.Chain) -> nuts.Record:
             def some(which: slice) -> nuts.Record:

@@ -13,11 +13,10 @@ import numpy as np
 from jax import Array
 
 from estimax.estimate import kernels
-from estimax.estimate.rows import Rows, block_of
 from estimax.execute.chunks import floats, pick
 from estimax.execute.workers import fetched, progress_bar
-from estimax.model.independence import is_independent
-from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, loaded
+from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.model.rows import Rows, block_of
 from estimax.model.sufficient import (
     from_statistics,
     has_statistics,
@@ -31,28 +30,15 @@ from estimax.program.rules import QUICK_TO_COMPILE
 from estimax.results.fit import Report
 from estimax.solve import newton
 
-_LEAST_ROWS = 100_000  # or a tenth as many, if they are wide
 _PILOT_SHARE = 30  # the pilot fit sees one row in this many
 
 
-def suits(objective: Objective, arrays: Inputs) -> bool:
-    return (
-        objective.n_rows * (10 if objective.size > 2**21 else 1) >= _LEAST_ROWS
-        and objective.space.size > 0
-        and bool(objective.term_shape)
-        and objective.form.weights != "sampling"
-        and is_independent(objective, arrays)
-    )
-
-
 def fit(objective: Objective, arrays: Inputs, single: bool) -> Report:
-    source = {name: arrays[name] for name in (*objective.rows, WEIGHTS) if name in arrays}
-    rest = loaded({name: values for name, values in arrays.items() if name not in source})
     if has_statistics(block_of(objective)):  # one pass needs its digits, and has little to gain
-        found = _from_sums(Rows(objective, source, rest, single=False))
+        found = _from_sums(Rows(objective, arrays))
     else:
-        found = _in_passes(objective, Rows(objective, source, rest, single))
-    n_obs = np.sum(source[WEIGHTS][:], dtype=float) if WEIGHTS in source else objective.n_rows
+        found = _in_passes(objective, Rows(objective, arrays, single))
+    n_obs = np.sum(arrays[WEIGHTS][:], dtype=float) if WEIGHTS in arrays else objective.n_rows
     return found._replace(n_obs=np.asarray(n_obs, float))
 
 
@@ -74,12 +60,12 @@ def _jitter(length: int) -> np.ndarray:
 def _from_sums(whole: Rows) -> Report:
     block, few = whole.block, _sample(whole, whole.block.n_rows)[1]
     x, centres = map(fetched, block.kernel(_centres, "nested")(few))
-    total = whole.total(_statistics, centres, x)
+    total = whole.total(_statistics, centres, x, brief=True)
     for _ in range(3 if len(centres) else 0):  # the sample may have missed a centre's own rows
         if not (shift := off_centre(total[:-1], len(centres))).any():
             break
         centres = centres + shift
-        total = whole.total(_statistics, centres, x)
+        total = whole.total(_statistics, centres, x, brief=True)
     found = block.kernel(_fit_statistics, "nested")(few, x, centres, total)
     return Report.unpacked(fetched(found), block)
 
@@ -103,7 +89,7 @@ def _in_passes(objective: Objective, whole: Rows) -> Report:
     """A pilot fit to a sample does the early steps, at a small part of their cost."""
     block, length = whole.block, min(max(whole.length // _PILOT_SHARE, 4096), 2**20)
     sample, few = _sample(whole, max(length, block.n_rows))
-    pilot = Rows(objective, sample, whole.rest, whole.single)
+    pilot = Rows(objective, sample | whole.rest, whole.single)
     first = block.kernel(_begin, "once")(few)
     state, _ = _climb(pilot, first, whole.length / pilot.length, lambda: None)
     if int(state.outcome) == newton.CONVERGED:

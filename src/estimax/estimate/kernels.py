@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from estimax.execute.devices import has_doubles, on_cpu
-from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.sufficient import for_many_points
-from estimax.program.derivatives import Quadratic, expand, expand_forward, expand_scalars
+from estimax.program.derivatives import Quadratic, expand, expand_forward, expand_scalars, slopes
 from estimax.program.flat import rewrite
 from estimax.program.hoist import Hoisted
 from estimax.program.rules import FAST, QUICK_TO_COMPILE, repaired
@@ -74,11 +74,9 @@ def usable_start(objective: Objective, inputs: Inputs) -> Array:
     return jnp.where(objective.usable(x, inputs), x, np.nan).astype(objective.precision(inputs))
 
 
-def climb(
-    objective: Objective, function: Callable[[Array], Array], x: Array, repair: bool = False
-) -> newton.State:
+def climb(objective: Objective, function: Callable[[Array], Array], x: Array) -> newton.State:
     plain = partial(expand, function)
-    evaluate = repaired(plain) if repair else rewrite(plain, QUICK_TO_COMPILE)
+    evaluate = repaired(plain) if objective.form.repair else rewrite(plain, QUICK_TO_COMPILE)
     return newton.climb(evaluate, newton.start(x), objective.space.ends, newton.QUICK_STEPS)
 
 
@@ -156,10 +154,8 @@ def report_sound(objective: Objective, inputs: Inputs, x: Array, dense: bool = T
 
 
 def scores(objective: Objective, inputs: Inputs, x: Array) -> Array:
-    """The gradient of each observation's unweighted term."""
-    return jax.jacfwd(
-        lambda x: objective.terms(objective.space.constrain(x, inputs[GIVEN]), inputs)
-    )(x)
+    """The gradient of each observation's unweighted term, as a column."""
+    return slopes(lambda x: objective.terms(objective.space.constrain(x, inputs[GIVEN]), inputs), x)
 
 
 def report(objective: Objective, inputs: Inputs, found: Solution, thorough: bool = False) -> Report:
@@ -199,9 +195,9 @@ def report(objective: Objective, inputs: Inputs, found: Solution, thorough: bool
     cov = found.cov
     if not deferred:
         if objective.form.weights == "sampling":
-            weights = inputs[WEIGHTS][:, None] * objective.n_obs(inputs) / jnp.sum(inputs[WEIGHTS])
-            influence = jnp.where(weights > 0, weights * scores(objective, inputs, x), 0) @ cov
-            cov = influence.T @ influence
+            weights = objective.weights(inputs)[None]
+            influence = cov @ jnp.where(weights > 0, weights * scores(objective, inputs, x), 0)
+            cov = influence @ influence.T
         cov = space.jacobian_times(x, given, space.jacobian_times(x, given, cov).T)
         unknown &= ~space.fixed
         cov = jnp.where(unknown[:, None] | unknown, np.nan, (cov + cov.T) / 2)

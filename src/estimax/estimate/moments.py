@@ -1,7 +1,9 @@
 """Sample moments, and the parameters that reproduce them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import jax
@@ -119,22 +121,24 @@ def _describe(data: Any, missing: str) -> Moments:
     ]
     if len({a.shape[:1] for a in found}) != 1 or not all(len(a.shape) in (1, 2) for a in found):
         raise DataError("Moments need a vector, a matrix of rows, or columns of one length.")
-    x = np.column_stack([np.asarray(values, float) for values in found])
-    x = x[~np.isnan(x).any(axis=1)] if missing == "drop" else x
-    if len(bad := np.flatnonzero(~np.isfinite(x).all(axis=1))):
+    # A row for each column, since NumPy is slow along a short last axis.
+    x = np.array([row for values in found for row in np.atleast_2d(np.transpose(values))], float)
+    x = x[:, ~np.isnan(x).any(axis=0)] if missing == "drop" else x
+    if len(bad := np.flatnonzero(~np.isfinite(x).all(axis=0))):
         raise DataError(
             f'There are missing or infinite values in {rows_named(bad)}. Pass missing="drop" '
             "to omit missing ones."
         )
-    if (n := len(x)) < 2:
+    if (n := x.shape[1]) < 2:
         raise DataError("A variance needs at least two observations.")
     # A second pass removes the rounding of the first, which matters if the spread is tiny.
-    rough = x.mean(axis=0)
-    rest = (x - rough).mean(axis=0)
-    centred = x - rough - rest
-    unit = np.where(centred.any(axis=0), np.abs(centred).max(axis=0), 1)
-    z, units = centred / unit, np.outer(unit, unit)
-    cov, fourth = z.T @ z / n, (z**2).T @ z**2 / n
+    x -= (rough := x.mean(axis=1))[:, None]
+    x -= (rest := x.mean(axis=1))[:, None]
+    unit = np.maximum(x.max(axis=1), -x.min(axis=1))
+    unit[unit == 0] = 1
+    x /= unit[:, None]
+    cov, units = x @ x.T / n, np.outer(unit, unit)
+    fourth = np.square(x, out=x) @ x.T / n
     # The exact variance of the unbiased covariance, at the sample's own moments.
     spread = (fourth - cov**2) / n + (np.outer(*[np.diag(cov)] * 2) + cov**2) / (n * (n - 1))
     cov, error, shrink = cov * units, np.sqrt(np.maximum(spread, 0)) * units, (n - 1) / n
@@ -146,9 +150,7 @@ def _describe(data: Any, missing: str) -> Moments:
         return found | {"covariance": unbiased * shrink, "unbiased_covariance": unbiased}
 
     names = (
-        list(raws)
-        if len(raws) == x.shape[1] and ARRAY not in raws
-        else [*map(str, range(len(unit)))]
+        list(raws) if len(raws) == len(x) and ARRAY not in raws else [*map(str, range(len(unit)))]
     )
     errors = Namespace(five(np.sqrt(np.diag(cov) / (n - 1)), error))
     return Moments(n, names, stderr=errors, **five(rough + rest, cov / shrink))
@@ -188,7 +190,9 @@ def _match(task: Task, orders: Sequence[int] | None) -> MomentFit:
     start = maximise(task, Settings()).report
     raise_for_data(task, start)
     scaling = np.array([y.mean(), y.std() or 1.0])
-    sample = ((y - scaling[0]) / scaling[1])[:, None] ** powers
+    z = (y - scaling[0]) / scaling[1]
+    sample = np.array([math.prod([z] * (k - 1), start=z) for k in powers])  # `**` is far slower
+    target = sample.mean(axis=1)
     if len(objective.shapes) > 1:
         raise ModelError("The method of moments is for observations without covariates.")
     one = objective.with_rows(1)
@@ -199,20 +203,21 @@ def _match(task: Task, orders: Sequence[int] | None) -> MomentFit:
     logarithmic = objective.space.ends.logarithmic
     unit = np.where(logarithmic, 1, np.where(errors > 0, errors, scaling[1]))
 
-    def at(u: np.ndarray) -> Any:
+    @cache
+    def at(*u: float) -> Any:
         return jax.device_get(kernel(inputs, start.x + unit * u, scaling, powers))
 
     def miss(u: np.ndarray) -> np.ndarray:
-        return at(u)[0] - sample.mean(axis=0)
+        return at(*u)[0] - target
 
     # Under a heavy tail the moments may not exist at the MLE, but do further along.
     tries = [np.zeros(size), *(step * axis for step in (1, 2, -1) for axis in np.diag(logarithmic))]
     u = next((each for each in tries if np.isfinite(miss(each)).all()), None)
     if u is None:
         raise ModelError("The model's moments of these orders do not exist near the MLE.")
-    u = optimize.least_squares(miss, 1.0 * u, "3-point", xtol=1e-13, ftol=1e-13, gtol=1e-13).x
+    u = optimize.least_squares(miss, 1.0 * u, xtol=1e-13, ftol=1e-13, gtol=1e-13).x
     slopes, jacobian = (
-        np.column_stack([(at(u + h)[part] - at(u - h)[part]) / 2e-5 for h in 1e-5 * np.eye(size)])
+        np.column_stack([(at(*u + h)[part] - at(*u - h)[part]) / 2e-5 for h in 1e-5 * np.eye(size)])
         for part in (0, 1)
     )
     message, cov = "", np.full([task.model.entries.size] * 2, np.nan)
@@ -221,8 +226,9 @@ def _match(task: Task, orders: Sequence[int] | None) -> MomentFit:
         and np.isfinite(slopes).all()
         and np.linalg.cond(slopes) < 1e7
     ):
-        influence = (sample - sample.mean(axis=0)) @ np.linalg.solve(slopes.T, jacobian.T)
-        cov = influence.T @ influence / len(y) ** 2
+        sample -= target[:, None]
+        influence = np.linalg.solve(slopes.T, jacobian.T).T @ sample
+        cov = influence @ influence.T / len(y) ** 2
     else:
         message = (
             f"No unique parameters have the sample's moments of orders {powers.tolist()}; these "
@@ -230,4 +236,6 @@ def _match(task: Task, orders: Sequence[int] | None) -> MomentFit:
         )
         warn(message)
     shape = quantity(None, task.model.entries).shape
-    return MomentFit(at(u)[1], cov, shape, f"Method of moments on {len(y):,} observations", message)
+    return MomentFit(
+        at(*u)[1], cov, shape, f"Method of moments on {len(y):,} observations", message
+    )

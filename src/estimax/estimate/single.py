@@ -14,6 +14,7 @@ from estimax.execute.workers import fetched
 from estimax.model.diagnose import ever_finite
 from estimax.model.model import Shortcuts
 from estimax.model.objective import WEIGHTS, Inputs, Objective, loaded
+from estimax.model.rows import are_many
 from estimax.results.fit import Report
 from estimax.solve.status import Reason
 
@@ -56,8 +57,8 @@ def fit_one(
 
 
 def finish(objective: Objective, arrays: Inputs, x: Any) -> Report:
-    """The careful solver is long, so it is only optimised if it has much to do."""
-    purpose: Purpose = "once" if objective.is_light else "nested"
+    """The careful solver is long, so it is only optimised for many rows, or for a kink's search."""
+    purpose: Purpose = "once" if objective.is_light and not objective.cornered else "nested"
     return on_host(objective.kernel(kernels.fit_carefully, purpose)(loaded(arrays), x))
 
 
@@ -89,7 +90,7 @@ def _is_unbounded(objective: Objective, arrays: Inputs) -> bool:
 def _quickly(
     objective: Objective, arrays: Inputs, dense: bool, split: bool, single: bool
 ) -> Report:
-    if dense and split and blocks.suits(objective, arrays):
+    if dense and split and are_many(objective, arrays):
         return blocks.fit(objective, arrays, single)
     if dense:
         kernel = objective.kernel(_by_newton, "nested")

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,10 +32,23 @@ def cut(values: Any, start: int, stop: int) -> Any:
     return np.asarray(values[start:stop])
 
 
-def window(
-    values: Any, start: int, count: int, block: int, most: int, single: bool
-) -> tuple[Any, int]:
-    """A flat array with room for `most` rows, and where in it `values[start:]` begins.
+class Window(NamedTuple):
+    """Rows in a flat array of floats."""
+
+    flat: Any
+    offset: Any  # where they begin
+    integer: Any = False  # its bits are those of integers: that saves a copy, and a compilation
+
+    def piece(self, number: Any, shape: tuple[int, ...]) -> jax.Array:
+        size = math.prod(shape)
+        found = jax.lax.dynamic_slice_in_dim(self.flat, self.offset + number * size, size)
+        if found.dtype == np.float64:
+            found = jnp.where(self.integer, found.view(np.int64).astype(float), found)
+        return found.reshape(shape)
+
+
+def window(values: Any, start: int, count: int, block: int, most: int, single: bool) -> Window:
+    """`values[start:]`, in an array with room for `most` rows.
 
     It holds `count` rows, and valid ones up to a whole `block`. JAX reads host memory in place
     only if that is aligned, so the array is a view that starts a little early, or else a copy.
@@ -44,19 +57,22 @@ def window(
     size, filled = most * width + _ALIGNMENT, -(-count // block) * block
     if is_on_device(values):
         rows = np.minimum(np.arange(start, start + most), start + count - 1)
-        return jnp.pad(floats(values[rows], single).ravel(), (0, _ALIGNMENT)), 0
+        return Window(jnp.pad(floats(values[rows], single).ravel(), (0, _ALIGNMENT)), 0)
     values = np.asarray(values) if isinstance(values, jax.Array) else values
-    if isinstance(values, np.ndarray) and values.dtype == dtype and values.flags.c_contiguous:
+    integer = dtype == np.float64 and values.dtype == np.int64
+    readable = isinstance(values, np.ndarray) and (integer or values.dtype == dtype)
+    if readable and values.flags.c_contiguous:
         first = min(start * width, values.size - size)
         first -= (values.ctypes.data + first * dtype.itemsize) % _ALIGNMENT // dtype.itemsize
         if first >= 0 and (start + filled) * width <= first + size:
-            return np.asarray(values).reshape(-1)[first : first + size], start * width - first
+            flat = np.asarray(values).reshape(-1)[first : first + size].view(dtype)
+            return Window(flat, start * width - first, integer)
     room = np.empty(size + _ALIGNMENT, dtype)
     flat = room[-room.ctypes.data % _ALIGNMENT // dtype.itemsize :][:size]
     table = flat[: filled * width].reshape(filled, *values.shape[1:])
     table[:count] = values[start : start + count]
     table[count:] = table[count - 1]
-    return flat, 0
+    return Window(flat, 0)
 
 
 def pick(values: Any, rows: np.ndarray) -> Any:

@@ -7,15 +7,15 @@ down that path by two attributes; a version of XLA that does not know them ignor
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import jaxprs_in_params
 
-from estimax.program.flat import SHARING
+from estimax.program.sharing import SHARING
+from estimax.program.steps import nested
 
 _PLAIN = set(
     """abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh bessel_i0e
@@ -59,7 +59,7 @@ def fused(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
         # Marking a result marks the call that made it.
         return result, set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
     # Off that path a loop that sums share is not vectorised, so trace again without any.
-    shared = any(eqn.primitive.name == "reduce" for eqn in _nested(eqns))
+    shared = any(eqn.primitive.name == "reduce" for outer in eqns for eqn in nested(outer))
     return (function(*args) if shared else jitted(*full)[0]), None
 
 
@@ -68,15 +68,8 @@ def _first_number(array: jax.Array) -> jax.Array:
     return (jax.random.key_data(array) if is_key else array).ravel()[0].astype(float)
 
 
-def _nested(eqns: Iterable[Any]) -> Iterator[Any]:
-    for eqn in eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _nested(inner.eqns)
-
-
 def _is_plain(eqn: Any) -> bool:
-    return all(map(_is_plain_step, _nested([eqn])))
+    return all(map(_is_plain_step, nested(eqn)))
 
 
 def _is_plain_step(eqn: Any) -> bool:

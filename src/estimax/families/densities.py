@@ -77,8 +77,8 @@ class Binomial(Plain):
         return jnp.where(n % 1 == 0, found, np.nan)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
-        n = jnp.asarray(self.total_count, float)
-        return jax.random.binomial(key, n, self.probs, self.shape(sample_shape)).astype(int)
+        n = jnp.asarray(self.total_count).astype(int)
+        return dist.BinomialProbs(self.probs, n, validate_args=False).sample(key, sample_shape)
 
     @property
     def probs(self) -> Array:

@@ -139,9 +139,10 @@ def _learn(formula: Any, raws: Mapping[str, Any]) -> Any:
     # Names that are not columns, such as `np` or `Treatment`, are formulaic's to resolve.
     text = str(formula)
     used = {str(name) for name in formula.required_variables} | {n for n in raws if n in text}
-    found = _apply(formula, _frame(sorted(used & set(raws), key=str), raws, False)[0], raws)
-    frame = _frame(sorted(_needs(found.model_spec, raws)), raws)[0]
-    return _apply(formula, frame, raws).model_spec
+    whole = _frame(sorted(used & set(raws), key=str), raws, False)[0]
+    spec = _apply(formula, whole, raws).model_spec
+    frame, complete = _frame(sorted(_needs(spec, raws)), raws)
+    return spec if complete.all() else _apply(formula, frame, raws).model_spec
 
 
 def _needs(spec: Any, raws: Mapping[str, Any]) -> set[str]:

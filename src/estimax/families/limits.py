@@ -1,6 +1,7 @@
 """Censoring, where values beyond a limit are counted, and truncation, where they are lost."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from estimax.families.base import (
 from estimax.families.design import raw_columns
 from estimax.families.tails import Tailed, Tails, guarded_log_prob, log_between, log_tails
 from estimax.model import columns
+from estimax.model.distributions import unwrapped
 from estimax.model.model import Model
 from estimax.model.quadrature import Panels, far, integrate
 
@@ -73,6 +75,20 @@ class Truncated(_Limited):
         inside = jnp.clip(edges, self.low, self.high)
         logs = tails.log_bins(self.base, jnp.hstack([self.low, inside, self.high]))
         return logs[1:-1] - jax.nn.logsumexp(logs)
+
+    def icdf(self, q: Any) -> Array:
+        """By the base's own, if it has one and enough of its mass is kept to leave it digits."""
+        q = jnp.broadcast_to(q, jnp.broadcast_shapes(jnp.shape(q), self.batch_shape))
+        search, ends = partial(super().icdf, q), self._ends()
+        below, mass = jnp.exp(ends[0][0]), jnp.exp(log_between(*ends))
+        if self.base.support.is_discrete or isinstance(self.base, Tailed):
+            return search()
+        try:
+            found = unwrapped(self.base).icdf(jnp.minimum(below + q * mass, 1 - 1e-16))
+        except (NotImplementedError, ImportError):
+            return search()
+        found = jax.lax.stop_gradient(jnp.clip(found, self.low, self.high))
+        return jax.lax.cond(jnp.all(mass > 1e12 * jnp.finfo(mass.dtype).eps), lambda: found, search)
 
     def log_tails(self, x: Array) -> Tails:
         (start, stop), here = self._ends(), log_tails(self.base, x)

@@ -14,6 +14,7 @@ from estimax.execute.devices import is_traced
 from estimax.model import columns, diagnose
 from estimax.model.columns import ARRAY
 from estimax.model.layout import discover
+from estimax.model.members import for_one_pass
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
@@ -75,11 +76,26 @@ def design(
 
 def resized(task: Task, n: int) -> Task:
     """The same design with `n` rows, taken in turn."""
-    objective = task.objective
-    rows = np.arange(check_count("n", n)) % objective.n_rows
-    arrays = task.inputs()
+    return _of_rows(task, np.arange(check_count("n", n)) % task.objective.n_rows)
+
+
+def unfolded(task: Task, n: int | None) -> Task:
+    """The design that frequency weights stand for, or `n` of its rows taken in turn."""
+    weights = np.asarray(task.arrays[WEIGHTS], float)
+    if np.any(weights % 1) or task.objective.n_terms != task.objective.n_rows:
+        raise DataError(
+            "A value is drawn each time that a row occurred, so each row needs a whole number as "
+            "its frequency weight. To draw one for each row, pass the rows as data=."
+        )
+    total = int(weights.sum())
+    turns = np.arange(total if n is None else check_count("n", n)) % total
+    return _of_rows(task, np.searchsorted(np.cumsum(weights), turns, side="right"))
+
+
+def _of_rows(task: Task, rows: np.ndarray) -> Task:
+    objective, arrays = task.objective, task.inputs()
     arrays |= {name: arrays[name][rows] for name in (*objective.rows, WEIGHTS) if name in arrays}
-    part = Part(objective.with_rows(n), {}, arrays, np.zeros(1, int))
+    part = Part(objective.with_rows(len(rows)), {}, arrays, np.zeros(1, int))
     kept = rows if task.kept is None else task.kept[rows]
     return Task(task.request, (part,), None, task.labels, kept=kept, data=task.data)
 
@@ -93,7 +109,7 @@ def check_values(task: Task, ignore: Sequence[str] = ()) -> None:
     inputs[GIVEN] = np.asarray(inputs[GIVEN])
     indexed = any(kind is not float for _, kind in objective.form.layout)
     finite = all(np.isfinite(inputs[name]).all() for name in objective.shapes)
-    if (indexed or not finite) and not objective.kernel(_usable, "once")(inputs):
+    if (indexed or not finite) and not objective.kernel(_usable, for_one_pass(task))(inputs):
         raise diagnose.bad_values(objective, inputs)
 
 
@@ -143,7 +159,7 @@ def rows_are_alike(model: Model) -> bool:
     """Whether, without covariates, one row stands for all. It does not if a trend counts them."""
     if model.observed is None or model.simulate is not None:
         return model.simulate is None
-    return model.cached("alike", lambda: _shapes(model, {}, 1) == _shapes(model, {}, 2))
+    return _shapes(model, {}, 1) == _shapes(model, {}, 2)
 
 
 def _shapes(model: Model, raws: Mapping[str, Any], rows: int) -> tuple[tuple[int, ...], ...]:
@@ -158,13 +174,16 @@ def _shapes(model: Model, raws: Mapping[str, Any], rows: int) -> tuple[tuple[int
             model.terms(p, view)  # which says what is wrong
         seen.append((found.batch_shape, found.event_shape))
 
-    discover(trace, {**raws, name: np.full(rows, _STAND_IN)}, lambda _: False)
-    return seen[-1]
+    def found() -> tuple[tuple[int, ...], ...]:
+        discover(trace, {**raws, name: np.full(rows, _STAND_IN)}, lambda _: False)
+        return seen[-1]
+
+    return model.cached(("shapes", rows, *((n, columns.length(raws[n])) for n in raws)), found)
 
 
 def _shape(model: Model, raws: Mapping[str, Any], n: int | None) -> tuple[int, ...]:
     """That of the observed values: the distribution's own, with rows added if it has none."""
-    lengths = [shape[0] for name in raws if name != ARRAY and (shape := _known(name, raws[name]))]
+    lengths = [size for name in raws if name != ARRAY and (size := columns.length(raws[name]))]
     rows = max(lengths, key=lengths.count) if lengths else n or 1
     if model.observed is None:
         return (rows,)
@@ -174,12 +193,6 @@ def _shape(model: Model, raws: Mapping[str, Any], n: int | None) -> tuple[int, .
     else:
         has_rows = bool(batch) and (n is None or _shapes(model, raws, rows + 1)[0] != batch)
     return batch + event if has_rows else (rows, *batch, *event)
-
-
-def _known(name: str, raw: Any) -> tuple[int, ...]:
-    with suppress(DataError):
-        return tuple(columns.read(name, raw).values.shape)
-    return ()
 
 
 def _request(model: Model, params: Any, fixed: Fixed) -> Request:

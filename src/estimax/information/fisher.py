@@ -27,6 +27,7 @@ from estimax.model.members import for_one_pass, map_members
 from estimax.model.model import Model
 from estimax.model.objective import Objective
 from estimax.model.quadrature import LEAK
+from estimax.model.rows import summed
 from estimax.model.seeds import Seed, as_key
 from estimax.model.space import assign
 from estimax.model.task import Task
@@ -183,8 +184,7 @@ def measure(
         route = simulation.require_simulation(objective, "The expected information", _INSTEAD)
         method = objective.cached("method", lambda: kernels.best_method(objective))
     if method in _EXACT:
-        purpose = for_one_pass(task) if method == "closed form" else "latency"
-        found = Measured(*map_members(task, _EXACT[method], purpose=purpose))
+        found = _exactly(task, method)
         if kind == "expected" and route == "distribution" and not is_traced():
             # A NumPyro distribution is normalised, so it is the nodes that missed some of it.
             method = "Monte Carlo" if np.any(np.abs(found.mass - 1) > LEAK) else method
@@ -200,6 +200,21 @@ def measure(
     message = "" if is_traced() else _explain(found, ok, unfit, labels)
     method = method if kind == "expected" else "derivatives"
     return Information(matrix, found.error * scale, ok[()], labels, kind, method, message)
+
+
+def _exactly(task: Task, method: str) -> Measured:
+    kernel = _EXACT[method]
+    total = None if kernel is kernels.quadrature else summed(task, kernels.OfBlock(kernel))
+    if total is not None:
+        return Measured(total[:-1], np.zeros_like(total[:-1]), np.ones(()), total[-1] > 0)
+    purpose = for_one_pass(task) if method == "closed form" else "latency"
+    return Measured(*map_members(task, kernel, purpose=purpose))
+
+
+def score(task: Task) -> np.ndarray:
+    """The slope of the log-likelihood, in the entries that the information is about."""
+    total = summed(task, kernels.score)
+    return map_members(task, kernels.score) if total is None else total
 
 
 def _observations(task: Task) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,16 +16,17 @@ from estimax.model.distributions import bounds, log_prob, unwrapped
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
 from estimax.model.quadrature import integrate
+from estimax.program.derivatives import expand, slopes
 from estimax.program.flat import rewrite
 from estimax.program.rules import QUICK_TO_COMPILE
 from estimax.solve.newton import off_round_numbers
 
 
 class Measured(NamedTuple):
-    matrix: Array
-    error: Array  # the Monte Carlo error of each element
-    mass: Array  # what the density integrates to, where that is furthest from one
-    irregular: Array  # for each entry: the support moves with it, or its mean score is not zero
+    matrix: Any
+    error: Any  # the Monte Carlo error of each element
+    mass: Any  # what the density integrates to, where that is furthest from one
+    irregular: Any  # for each entry: the support moves with it, or its mean score is not zero
 
 
 class _Point:
@@ -41,7 +43,7 @@ class _Point:
         return self.objective.space.complete(values, self.inputs[GIVEN])
 
     def slopes(self, function: Callable[[Namespace], Any]) -> Any:
-        return jax.jacfwd(lambda values: function(self.at(values)))(self.values)
+        return jnp.moveaxis(slopes(lambda values: function(self.at(values)), self.values), 0, -1)
 
     def distribution(self, p: Namespace) -> Any:
         return simulation.distribution(self.objective, p, self.inputs)
@@ -50,8 +52,7 @@ class _Point:
         """Each row's weight, spread over an array with that first axis."""
         if WEIGHTS not in self.inputs:
             return jnp.ones(shape)
-        weights = self.inputs[WEIGHTS]
-        weights = weights * self.objective.n_obs(self.inputs) / jnp.sum(weights)
+        weights = self.objective.weights(self.inputs)
         return jnp.broadcast_to(weights.reshape(-1, *[1] * (len(shape) - 1)), shape)
 
     def moves_support(self) -> Array:
@@ -71,7 +72,19 @@ class _Point:
 
 def _outer(scores: Array, weights: Array) -> Array:
     scores, weights = scores.reshape(-1, scores.shape[-1]), weights.reshape(-1, 1)
+    scores = jnp.where(weights == 0, 0, scores)
     return (weights * scores).T @ scores
+
+
+@dataclass(frozen=True)
+class OfBlock:
+    """What a block of rows adds to an exact matrix, and to the count of irregular entries."""
+
+    kernel: Callable[[Objective, Inputs], Measured]
+
+    def __call__(self, block: Objective, inputs: Inputs) -> Array:
+        found = self.kernel(block, inputs)
+        return jnp.vstack([found.matrix, found.irregular])
 
 
 def observed(objective: Objective, inputs: Inputs) -> Measured:
@@ -80,8 +93,8 @@ def observed(objective: Objective, inputs: Inputs) -> Measured:
     def total(values: Array) -> Array:
         return objective.log_likelihood(point.at(values), inputs)
 
-    hessian = rewrite(jax.hessian(total), QUICK_TO_COMPILE, differentiable=True)(point.values)
-    return point.exact(jnp.where(jnp.isfinite(total(point.values)), -hessian, np.nan))
+    found = rewrite(partial(expand, total), QUICK_TO_COMPILE, differentiable=True)(point.values)
+    return point.exact(jnp.where(jnp.isfinite(found.value), found.curvature, np.nan))
 
 
 def score(objective: Objective, inputs: Inputs) -> Array:
@@ -101,9 +114,9 @@ def closed_form(objective: Objective, inputs: Inputs) -> Measured:
     here = unwrapped(whole)
     features = features_of(here)
     assert features is not None
-    slopes = point.slopes(lambda p: features(unwrapped(point.distribution(p)), here))
-    shape = (*whole.shape()[: len(whole.shape()) - here.event_dim], slopes.shape[-2])
-    matrix = _outer(jnp.broadcast_to(slopes, (*shape, len(point.values))), point.weights(shape))
+    changes = point.slopes(lambda p: features(unwrapped(point.distribution(p)), here))
+    shape = (*whole.shape()[: len(whole.shape()) - here.event_dim], changes.shape[-2])
+    matrix = _outer(jnp.broadcast_to(changes, (*shape, len(point.values))), point.weights(shape))
     some = whole.support.feasible_like(jnp.zeros(whole.shape()))
     allowed = ~jnp.any(jnp.isnan(log_prob(whole, some.astype(int) if whole.is_discrete else some)))
     return point.exact(jnp.where(allowed, matrix, np.nan))

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from estimax.errors import ModelError, check_count
-from estimax.execute.devices import is_traced
-from estimax.information.design import check_values, design, resized
+from estimax.execute.devices import is_traced, on_cpu
+from estimax.information.design import check_values, design, resized, unfolded
 from estimax.model import columns, simulation
 from estimax.model.columns import ARRAY, SEPARATOR
 from estimax.model.model import Model
@@ -35,8 +35,8 @@ def simulate(
     Args:
         model: A model that can simulate, or one fit of it.
         params: The true values. A fit supplies its own.
-        data: The covariates, if the model has any; by default a fit's own. The observed column
-            may be left out.
+        data: The covariates, if the model has any; by default a fit's own, each as often as its
+            frequency weight says. The observed column may be left out.
         n: The number of rows. With covariates, their rows are repeated up to it.
         replications: Draw this many data sets, along a leading axis that suits `batch=True`.
         seed: An integer or a JAX key.
@@ -107,6 +107,8 @@ def _fitted_design(fit: Fit, params: Any, data: Any, n: int | None) -> Task:
     entries = fit.outline.entries
     given = assign(vars(fit.model.params), entries, {"params": params})[0]
     task = fit.task().changed(np.where(np.isnan(given), fit.report.estimate, given))
+    if task.request.weighting == "frequency":
+        return unfolded(task, n)
     return task if n is None else resized(task, n)
 
 
@@ -132,7 +134,9 @@ class _Draws:
 
     def __call__(self, objective: Objective, inputs: Inputs, key: Array, first: Array) -> Inputs:
         draw = simulation.sampler(objective, objective.model.entries.split(inputs[GIVEN]), inputs)
-        return jax.vmap(lambda i: draw(jax.random.fold_in(key, i)))(first + np.arange(self.count))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + np.arange(self.count))
+        # Side by side, each would wait for the last value of all to be accepted.
+        return jax.lax.map(draw, keys) if on_cpu() else jax.vmap(draw)(keys)
 
 
 def draw_data(task: Task, key: Array, count: int, first: int = 0) -> Inputs:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from estimax.errors import DataError, listed, unknown
+from estimax.model.distinct import distinct
 
 ARRAY = "<array>"  # the name of data that is one bare array
 SEPARATOR = "\x1f"  # between the keys of nested mappings
@@ -53,6 +55,8 @@ def split(data: Any) -> dict[str, Any]:
     if isinstance(data, np.ndarray | jax.Array):
         names = getattr(data.dtype, "names", None)
         return {name: data[name] for name in names} if names else {ARRAY: data}
+    if isinstance(data, Column | _InTable):
+        return {ARRAY: data}
     if isinstance(data, Mapping):
         return {
             str(key) if name == ARRAY else f"{key}{SEPARATOR}{name}": column
@@ -77,6 +81,13 @@ class _InTable(NamedTuple):
 
 def is_table(raw: Any) -> bool:
     return isinstance(raw, nw.DataFrame)
+
+
+def length(raw: Any) -> int | None:
+    """The rows of a column that has any, without reading it."""
+    raw = raw.table if isinstance(raw, _InTable) else raw.values if isinstance(raw, Column) else raw
+    has_rows = hasattr(raw, "__len__") and getattr(raw, "shape", None) != ()
+    return len(raw) if has_rows and not isinstance(raw, str) else None
 
 
 def read(name: str, raw: Any) -> Column:
@@ -162,7 +173,7 @@ def recode(name: str, column: Column, labels: Sequence[Any]) -> Column:
         return column._replace(labels=tuple(labels))
     values = np.asarray(column.values, float)
     gaps = np.isnan(values)
-    present, codes = np.unique(values[~gaps], return_inverse=True)
+    present, codes = distinct(values[~gaps] if column.labels is None else values[~gaps].astype(int))
     own = present.tolist() if column.labels is None else [column.labels[int(i)] for i in present]
     position = {label: i for i, label in enumerate(labels)}
     if new := [label for label in own if label not in position]:
@@ -179,24 +190,22 @@ def groups(name: str, raw: Any, drop: bool = False) -> tuple[np.ndarray, np.ndar
     With `drop`, a row that has no label gets the position -1.
     """
     if isinstance(raw, _InTable):
-        raw = raw.table.get_column(raw.name).to_numpy()
-    values = np.asarray(raw)
-    if values.ndim != 1:
+        raw = raw.table.get_column(raw.name)
+    elif nw.dependencies.is_into_series(raw):
+        raw = nw.from_native(raw, series_only=True)
+    places = labels = None
+    with suppress(TypeError):  # lists, which cannot be hashed
+        values, places = distinct(raw if isinstance(raw, nw.Series) else np.asarray(raw))
+    if places is None or places.ndim != 1:
         raise DataError(f"To group by {describe(name)}, it must have one value for each row.")
-    labels = None
     if values.dtype == object:
-        values, labels, _ = _coded(values, {v for v in set(values) if not _is_gap(v)}, text=True)
+        values, labels, _ = _coded(values, _present(values), text=True)
     if (gaps := values != values).any() and not drop:
-        where = f"{describe(name)}, {rows_named(np.flatnonzero(gaps))}"
+        where = f"{describe(name)}, {rows_named(np.flatnonzero(gaps[places]))}"
         raise DataError(f"There are missing labels in {where}. Fill them in, or drop those rows.")
-    places, values = np.full(len(values), -1), values[~gaps]
-    if np.all(values[1:] >= values[:-1]):  # as long tables mostly are, and far quicker
-        first = np.r_[True, values[1:] != values[:-1]][: len(values)]
-        keys, codes = values[first], np.cumsum(first) - 1
-    else:
-        keys, codes = np.unique(values, return_inverse=True)
-    places[~gaps] = codes
-    return keys if labels is None else np.array(labels, object), places
+    ranks = np.full(len(values), -1)
+    keys, ranks[~gaps] = np.unique(values[~gaps], return_inverse=True)
+    return keys if labels is None else np.array(labels, object), ranks[places]
 
 
 def refuse_text(name: str, column: Column) -> DataError:
@@ -237,13 +246,14 @@ def _from_series(name: str, series: Any) -> Column:
         return Column(plain if plain.dtype.kind in "biuf" else series.cast(nw.Float64).to_numpy())
     if dtype.is_temporal():
         raise _not_numbers(name, dtype)
-    values = np.array(series.to_list(), object)
-    if dtype not in (nw.Categorical, nw.Enum):
-        return _from_array(name, values)
+    if dtype not in (nw.Categorical, nw.Enum):  # lists of one length make a matrix
+        plain = series if dtype == nw.String else np.array(series.to_list(), object)
+        return _from_objects(name, plain)
+    values, places = distinct(series)
     # Polars pools the labels of all its plain categoricals, so only those present count there.
     pooled = dtype == nw.Categorical and series.implementation.is_polars()
-    declared = (series.drop_nulls().unique() if pooled else series.cat.get_categories()).to_list()
-    column = _coded(values, set(declared), text=False)
+    declared = set(values) - {None} if pooled else series.cat.get_categories().to_list()
+    column = _for_rows(_coded(values, set(declared), text=False), places)
     if pooled or not nw.is_ordered_categorical(series) or column.labels == tuple(declared):
         return column
     labels = Reordered(column.labels or ())
@@ -256,21 +266,33 @@ def _from_array(name: str, array: Any) -> Column:
         return Column(array)
     if array.dtype.kind not in "OUST":
         raise _not_numbers(name, array.dtype)
-    array = np.asarray(array, object)
+    return _from_objects(name, np.asarray(array, object))
+
+
+def _from_objects(name: str, objects: Any) -> Column:
     try:
-        distinct = {value for value in array.flat if not _is_gap(value)}
+        values, places = distinct(objects)
     except TypeError:
         raise _not_numbers(name, "lists or other objects") from None
-    numbers = {value: _number(value) for value in distinct}
+    numbers = {value: _number(value) for value in _present(values)}
     if None not in numbers.values():
-        return Column(_looked_up(array, numbers))
-    if strange := [v for v in distinct if numbers[v] is None and not isinstance(v, str | bytes)]:
+        return _for_rows(Column(_looked_up(values, numbers)), places)
+    if strange := [v for v in numbers if numbers[v] is None and not isinstance(v, str | bytes)]:
         raise _not_numbers(name, type(strange[0]).__name__)
-    return _coded(array, distinct, text=True)
+    return _for_rows(_coded(values, set(numbers), text=True), places)
+
+
+def _for_rows(column: Column, places: np.ndarray) -> Column:
+    return column._replace(values=np.asarray(column.values[places]))
+
+
+def _present(values: np.ndarray) -> set[Any]:
+    return {value for value in values.tolist() if not _is_gap(value)}
 
 
 def in_order(labels: set[Any]) -> tuple[Any, ...]:
-    return tuple(sorted(labels, key=lambda label: (isinstance(label, str), label)))
+    words = [label for label in labels if isinstance(label, str)]
+    return *sorted(labels.difference(words)), *sorted(words)
 
 
 def _coded(array: np.ndarray, labels: set[Any], text: bool) -> Column:
@@ -287,8 +309,7 @@ def _coded(array: np.ndarray, labels: set[Any], text: bool) -> Column:
 
 
 def _looked_up(array: np.ndarray, table: Mapping[Any, Any]) -> np.ndarray:
-    found = (table.get(value, np.nan) for value in array.flat)
-    return np.fromiter(found, float, array.size).reshape(array.shape)
+    return np.array([table.get(value, np.nan) for value in array.tolist()], float)
 
 
 def _is_gap(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -38,6 +39,18 @@ def log_prob(distribution: Any, value: Any) -> Array:
                 jnp.all(allowed) if distribution.event_dim else allowed, result, np.nan
             )
     return result
+
+
+def count_trials(distribution: Any) -> None:
+    """Make the trials of any binomial within it integers. NumPyro cannot draw from floats."""
+
+    def has_trials(part: Any) -> bool:
+        return isinstance(part, dist.BinomialProbs | dist.BinomialLogits | dist.BetaBinomial)
+
+    for part in filter(has_trials, jax.tree.leaves(distribution, is_leaf=has_trials)):
+        trials = part.total_count
+        traced = isinstance(trials, jax.core.Tracer)
+        part.total_count = (trials if traced else np.asarray(trials)).astype(int)
 
 
 def bounds(distribution: Any) -> tuple[Any, Any]:

@@ -15,8 +15,11 @@ _ROWS, _LOOK = 23, 5000  # rows evaluated, and rows from which they are chosen
 _PARTS = [np.arange(_ROWS), np.arange(_ROWS)[::-2], np.arange(_ROWS)[-2::-2]]
 
 
-def is_independent(objective: Objective, inputs: Inputs) -> bool:
-    """The answer is kept for each model and set of columns, once the data could tell."""
+def is_independent(objective: Objective, inputs: Inputs, unknown: bool = True) -> bool:
+    """The answer is kept for each model and set of columns, once the data could tell.
+
+    It is `unknown` if the log-density is finite nowhere that was tried.
+    """
     model = objective.model
     if model.independent is not None:
         return model.independent
@@ -29,7 +32,7 @@ def is_independent(objective: Objective, inputs: Inputs) -> bool:
     if not answers:
         answer, telling = False, True
         with suppress(TypeError, ValueError, IndexError):  # it cannot take fewer rows at all
-            answer, telling = _probe(objective, inputs)
+            answer, telling = _probe(objective, inputs, unknown)
         if not telling:
             return answer
         answers.append(answer)
@@ -83,7 +86,7 @@ def _whole_and_halves(objective: Objective, sample: Inputs) -> Any:
     return jax.lax.map(terms, points)
 
 
-def _probe(objective: Objective, inputs: Inputs) -> tuple[bool, bool]:
+def _probe(objective: Objective, inputs: Inputs, unknown: bool) -> tuple[bool, bool]:
     """Whether two halves, each reversed, give the terms of the whole; and whether that tells."""
     looked = _varied_rows([inputs[name] for name in objective.rows], objective.n_rows)
     head = {name: np.asarray(pick(inputs[name], looked), float) for name in objective.rows}
@@ -92,7 +95,7 @@ def _probe(objective: Objective, inputs: Inputs) -> tuple[bool, bool]:
         np.all([np.isfinite(v).reshape(len(v), -1).all(axis=1) for v in head.values()], axis=0)
     )
     if not len(good):
-        return True, False
+        return unknown, False
     extremes = good[np.r_[table[good].argmax(axis=0), table[good].argmin(axis=0)]]
     rows = np.r_[extremes[: _ROWS // 2], np.random.default_rng(0).choice(good, _ROWS)][:_ROWS]
     rest = {
@@ -110,7 +113,9 @@ def _probe(objective: Objective, inputs: Inputs) -> tuple[bool, bool]:
     else:
         whole, pieced = whole[:, None], np.add(*halves)[:, None]
     usable = np.flatnonzero(np.isfinite(whole).any(axis=1))[:3]
+    if not len(usable):
+        return unknown, False
     tolerance = 1e4 * np.finfo(whole.dtype).eps
     same = np.allclose(whole[usable], pieced[usable], tolerance, tolerance, equal_nan=True)
-    telling = len(usable) > 0 and bool(np.ptp(table[rows], axis=0).all())
+    telling = bool(np.ptp(table[rows], axis=0).all())
     return bool(same), telling or not same

@@ -30,18 +30,9 @@ Inputs = dict[str, Any]
 """Everything that is not compiled in: float columns by name, and the entries below."""
 GIVEN, WEIGHTS, KEY = "<given>", "<weights>", "<key>"
 
-_KINKS = {"abs", "sign", "max", "min", "clamp", "lt", "le", "gt", "ge", "floor", "ceil", "round"}
-_KINKS |= {
-    "sort",
-    "reduce_max",
-    "reduce_min",
-    "cummax",
-    "cummin",
-    "argmax",
-    "argmin",
-    "sqrt",
-    "pow",
-}
+_CORNERS = {"abs", "sign", "max", "min"}
+_KINKS = _CORNERS | set("clamp lt le gt ge floor ceil round sort sqrt pow".split())
+_KINKS |= {"reduce_max", "reduce_min", "cummax", "cummin", "argmax", "argmin"}
 _INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
 
 
@@ -53,6 +44,7 @@ class Form(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     fixed: bytes
     weights: Literal["frequency", "sampling"] | None
+    repair: bool = False  # whether 0 * NaN is 0 in derivatives, which costs some speed
 
 
 def loaded(arrays: Inputs, single: bool = False, size: int | None = None) -> Inputs:
@@ -90,7 +82,9 @@ class Objective:
         self._indexes = not primitives.isdisjoint(_INDEXING)
         self.term_shape = program.shapes[program.outputs[0]]
         self.size = max(int(np.prod(shape)) for shape in program.shapes.values())
-        self.kinked = not program.primitives(program.arguments[0]).isdisjoint(_KINKS)
+        moving = program.primitives(program.arguments[0])
+        self.kinked = not moving.isdisjoint(_KINKS)  # it could have a kink or a cliff
+        self.cornered = not moving.isdisjoint(_CORNERS)  # it probably has
         if form.target != "likelihood" and model.priors is not None:
             with explained("A prior"):
                 prior = Program(lambda p: jnp.asarray(self.log_prior(p)), p, whole=STAND_INS)
@@ -132,10 +126,17 @@ class Objective:
         terms = self.terms(p, inputs)
         if self.form.weights is None:
             return terms
+        weights = self.weights(inputs)
+        return jnp.where(weights > 0, weights * terms, 0)
+
+    def weights(self, inputs: Inputs) -> Array:
+        """What each term counts for."""
+        if self.form.weights is None:
+            return jnp.ones(self.n_terms)
         weights = inputs[WEIGHTS]
         if self.form.weights == "sampling":  # their scale means nothing
-            weights = weights * (jnp.sum(weights > 0) / jnp.sum(weights))
-        return jnp.where(weights > 0, weights * terms, 0)
+            return weights * ((weights > 0).sum() / weights.sum())
+        return weights
 
     def terms(self, p: Namespace, inputs: Inputs) -> Array:
         """One unweighted term for each observation, or the model's one total."""

@@ -7,26 +7,23 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
 from estimax.errors import ModelError
-from estimax.execute.devices import has_doubles
 from estimax.model import columns
 from estimax.model.columns import ARRAY, describe
-from estimax.model.distributions import bounds, log_prob, unwrapped
+from estimax.model.distributions import bounds, count_trials, log_prob, unwrapped
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import Inputs, Objective
 from estimax.model.quadrature import LogDensity, Panels, Rule, over_integers
 from estimax.model.tracing import explained
-from estimax.program.flat import Program
+from estimax.program.flat import Program, rewrite
+from estimax.program.samplers import SAMPLERS
 
 Route = Literal["distribution", "support", "simulate"]
 Sampler = Callable[[Array], Inputs]
-
-_SMALL_RATE = 100
 
 
 def observed_column(model: Model) -> str:
@@ -145,46 +142,16 @@ def sampler(objective: Objective, p: Namespace, inputs: Inputs) -> Sampler:
         quantile = _panels(objective, p, inputs).quantile_function()
         return lambda key: {name: quantile(jax.random.uniform(key, objective.shapes[name]))}
     found = distribution(objective, p, inputs)
+    count_trials(found)
 
     def draw(key: Array) -> Inputs:
-        if type(inner := unwrapped(found)).sample is dist.StudentT.sample:
-            return {name: _student(inner, key, found.shape())}
-        if type(inner).sample is dist.Poisson.sample:
-            return {name: _poisson(inner.rate, key, found.shape())}
         try:
-            return {name: found.sample(key)}
+            return {name: rewrite(found.sample, SAMPLERS, differentiable=True)(key)}
         except NotImplementedError:
             kind = type(found).__name__
             raise ModelError(f"{kind} cannot be sampled. Give the model simulate=.") from None
 
     return draw
-
-
-def _student(t: Any, key: Array, shape: tuple[int, ...]) -> Array:
-    """By the polar method. NumPyro's goes through a gamma sampler that takes seconds to compile."""
-    u, v = jax.random.uniform(key, (2, *shape))
-    radius = jnp.sqrt(t.df * jnp.expm1(-2 / t.df * jnp.log1p(-u)))
-    return t.loc + t.scale * radius * jnp.cos(2 * np.pi * v)
-
-
-def _poisson(rate: Array, key: Array, shape: tuple[int, ...]) -> Array:
-    """Small rates by inversion, from one random number. JAX's takes one for each event."""
-
-    def by_inversion() -> Array:
-        def step(now: Any) -> Any:
-            k, chance, left, count = now
-            return k + 1, chance * rate / (k + 1), left - chance, count + (left > chance)
-
-        def unfinished(now: Any) -> Array:
-            return jnp.any(now[2] > 0) & (now[0] < 4 * _SMALL_RATE)  # vmap runs it for any rate
-
-        share = jax.random.uniform(key, shape, maxval=1 - 1e-13)  # the chances' sum is rounded
-        first = jnp.zeros(()), jnp.exp(-rate), share, jnp.zeros(shape, int)
-        return jax.lax.while_loop(unfinished, step, first)[-1]
-
-    rate = jax.lax.stop_gradient(jnp.asarray(rate, float))
-    small = jnp.all((rate >= 0) & (rate < _SMALL_RATE)) & has_doubles()
-    return jax.lax.cond(small, by_inversion, lambda: jax.random.poisson(key, rate, shape, int))
 
 
 def as_floats(drawn: Inputs) -> Inputs:

@@ -125,7 +125,9 @@ class Space:
 
     def complete(self, values: Array, given: Array) -> Namespace:
         """The parameters whose `independent` entries are `values`."""
-        named = self.entries.split(given.at[np.flatnonzero(self.independent())].set(values))
+        if not (own := self.independent()).all():
+            values = jnp.where(own, values[np.maximum(np.cumsum(own) - 1, 0)], given)
+        named = self.entries.split(values)
         return Namespace({name: kind.complete(named[name]) for name, kind in self.kinds.items()})
 
     def _blocks(self, x: Any) -> Iterator[tuple[str, Parameter, Array | None]]:

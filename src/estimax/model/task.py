@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -130,8 +130,7 @@ class Task:
                 )
             objective = objective.variant(**form) if form else objective
             parts.append(Part(objective, own, shared, members))
-        fields: dict[str, Any] = vars(self) | {"parts": tuple(parts)}
-        return Task(**fields)  # quicker than `replace`
+        return replace(self, parts=tuple(parts))
 
     def member(self, index: int) -> "Task":
         """One member of a batch as a task of its own, without any padding."""

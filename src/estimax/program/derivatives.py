@@ -1,4 +1,4 @@
-"""Value, gradient and Hessian of a scalar function in one pass."""
+"""Derivatives, each by the mode that suits it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,10 +27,18 @@ def expand(function: Callable[[Array], Array], x: Array) -> Quadratic:
     def column(unit: Array) -> tuple[Array, tuple[Array, Array]]:
         return jax.jvp(gradient, (x,), (unit,), has_aux=True)[1:]
 
-    # As a constant, the basis lets a later rule skip the product of a design matrix with it.
-    basis = (np if len(x) <= 256 else jnp).eye(len(x), dtype=x.dtype)
-    hessian, (value, slope) = jax.vmap(column, out_axes=(1, None))(basis)
+    hessian, (value, slope) = jax.vmap(column, out_axes=(1, None))(_basis(x))
     return Quadratic(value, slope, -hessian)
+
+
+def slopes(function: Callable[[Array], Array], x: Array) -> Array:
+    """As `jax.jacfwd`, but along the first axis, so that loops run along the rows of data."""
+    return jax.vmap(lambda unit: jax.jvp(function, (x,), (unit,))[1])(_basis(x))
+
+
+def _basis(x: Array) -> Any:
+    """As a constant, it lets a later rule skip its product with a design matrix."""
+    return (np if len(x) <= 256 else jnp).eye(len(x), dtype=x.dtype)
 
 
 def expand_scalars(function: Callable[[list[Array]], Array], x: Array) -> Quadratic:

@@ -1,57 +1,28 @@
 """A JAX function as one flat list of steps, which can be inspected, rewritten and run in part."""
 
-import math
-from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from contextvars import ContextVar
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 
-Rules = Mapping[str, Callable[..., Any]]
-"""Replacements by name: of a primitive, or of a JAX function, as in "xlogy()". A rule may decline
-by returning `NotImplemented`."""
+from estimax.program import sharing, thresholds
+from estimax.program.steps import CUSTOM_CALLS, Step, name_of, names_in
 
-SHARING: ContextVar[Callable[[Any], bool] | None] = ContextVar("sharing", default=None)
-"""If set, sums share loops in any program all of whose operations pass this test."""
+Rules = Mapping[str, Callable[..., Any]]
+"""Replacements by name: of a primitive, or of a library's function, as in "xlogy()". A rule may
+decline by returning `NotImplemented`."""
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
-_SHAPED = {"slice", "dot_general"}  # their rules get the parameters too
 _ROUNDED = {"log", "log1p", "pow", "lgamma", "digamma"}  # their rules may change the last digit
-_THRESHOLDS = {
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "lt_to",
-    "le_to",
-    "floor",
-    "ceil",
-    "round",
-    "rem",
-    "sign",
-}
-_LOOPS = {"scan", "while", "cond"}
-_SHARED_LOOP = range(8, 2**17)  # a longer sum keeps more digits in XLA's own tree of partial sums
-_CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
-class Step(NamedTuple):
-    """One primitive operation, from numbered values to numbered values."""
-
-    eqn: Any
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-
-    @property
-    def name(self) -> str:
-        return _name(self.eqn)
+def informed(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a rule that also takes the operation's parameters, and its result's type as `out`."""
+    vars(rule)["informed"] = True
+    return rule
 
 
 class Program:
@@ -60,7 +31,7 @@ class Program:
     Unless `differentiable`, functions with custom derivatives are inlined too, which is right
     only for a program whose derivatives have all been taken. If `single`, it is traced in double
     precision, as its author wrote it, but runs in single precision. Calls named in `whole` stay
-    single steps. The first argument is taken for the parameters, and the others for data.
+    single steps. The arguments at the places `varying` are the parameters; the others are data.
     """
 
     def __init__(
@@ -70,6 +41,7 @@ class Program:
         differentiable: bool = False,
         single: bool = False,
         whole: Container[str] = (),
+        varying: Container[int] = (0,),
     ):
         if single:
             args = jax.tree.map(_widened, args)
@@ -83,7 +55,7 @@ class Program:
         self.shapes: dict[int, tuple[int, ...]] = {}
         self.steps: list[Step] = []
         self.arguments = [self._fresh(len(jax.tree.leaves(arg))) for arg in args]
-        self._sources: Sequence[int] = self.arguments[0] if args else ()
+        self._sources = [i for at, ids in enumerate(self.arguments) if at in varying for i in ids]
         self.outputs = self._inline(closed, [i for ids in self.arguments for i in ids])
         self.steps = self.slice(self.outputs, ())
         del self._seen
@@ -100,12 +72,14 @@ class Program:
         values = {**self.constants, **known}
         if self._single:
             values = {i: _narrowed(value) for i, value in values.items()}
-        for group in self._grouped(self.slice(wanted, known), rules):
+        steps = self.slice(wanted, known)
+        shared = not self._differentiable and sharing.is_allowed(steps, rules)
+        for group in sharing.grouped(steps) if shared else ([step] for step in steps):
             operands = [values[i] for step in group for i in step.inputs]
             if len(group) == 1:
                 results = self.apply(group[0], operands, rules)
             else:
-                results = sums(operands, group[0].eqn.params["axes"])
+                results = sharing.sums(operands, group[0].eqn.params["axes"])
             values.update(zip([i for step in group for i in step.outputs], results, strict=True))
         return [values[i] for i in wanted]
 
@@ -131,51 +105,15 @@ class Program:
         """The names of the operations in use, or of those that depend on the values `of`."""
         reached = None if of is None else self.downstream(of)
         steps = (s for s in self.steps if reached is None or reached.intersection(s.inputs))
-        return {name for step in steps for name in _names(step.eqn, self._whole)}
+        return {name for step in steps for name in names_in(step.eqn, self._whole)}
 
     @cached_property
     def _varying(self) -> set[int]:
         return self.downstream(self._sources)
 
     @cached_property
-    def _thresholded(self) -> set[int]:
-        """The values of the data alone that go on to be compared or rounded."""
-        ends = (
-            i
-            for step in self.steps
-            if _is_threshold(step) and (step.name in _LOOPS or step.outputs[0] not in self._varying)
-            for i in step.inputs
-            if i not in self._varying
-        )
-        return {i for step in self.slice(ends, ()) for i in step.outputs}
-
-    def _is_delicate(self, step: Step) -> bool:
-        """Whether the last digit counts, as in `10.0**k >= 1000`. Data do lie on thresholds."""
-        return step.name in _ROUNDED and step.outputs[0] in self._thresholded
-
-    def _grouped(self, steps: list[Step], rules: Rules) -> list[list[Step]]:
-        """The steps in order, with like sums put together, so that they share one loop.
-
-        XLA would give each sum a loop of its own, which works out their common parts again.
-        """
-        allowed = SHARING.get()
-        kept = (step.eqn for step in steps if step.name not in rules)
-        if self._differentiable or allowed is None or not all(map(allowed, kept)):
-            return [[step] for step in steps]
-        depths: dict[int, int] = defaultdict(int)  # how many such sums lead to each value
-        groups: dict[tuple[int, bool, Any], list[Step]] = defaultdict(list)
-        for step in steps:
-            depth, kind = max((depths[i] for i in step.inputs), default=0), self._kind_of_sum(step)
-            depths.update((i, depth + bool(kind)) for i in step.outputs)
-            groups[depth, bool(kind), kind or step.outputs].append(step)
-        return [groups[key] for key in sorted(groups, key=lambda key: key[:2])]
-
-    def _kind_of_sum(self, step: Step) -> Any:
-        if step.name != "reduce_sum":
-            return None
-        summed, axes = step.eqn.invars[0].aval, step.eqn.params["axes"]
-        length = math.prod(summed.shape[axis] for axis in axes)
-        return (summed.shape, summed.dtype, axes) if length in _SHARED_LOOP else None
+    def _delicate(self) -> set[int]:
+        return thresholds.delicate(self.steps, self._varying, self.constants)
 
     def _fresh(self, count: int) -> tuple[int, ...]:
         self._count += count
@@ -200,10 +138,10 @@ class Program:
                 return i
             return ids[atom]
 
-        calls = _CALLS if self._differentiable else _CALLS | _CUSTOM_CALLS
+        calls = _CALLS if self._differentiable else _CALLS | CUSTOM_CALLS
         for eqn in jaxpr.eqns:
             operands = tuple(map(read, eqn.invars))
-            if eqn.primitive.name in calls and _name(eqn) not in self._whole:
+            if eqn.primitive.name in calls and name_of(eqn) not in self._whole:
                 results = self._inline(eqn.params[calls[eqn.primitive.name]], operands)
             else:
                 key = (eqn.primitive, operands, tuple(eqn.params.items()))
@@ -218,8 +156,10 @@ class Program:
 
     def apply(self, step: Step, operands: list[Any], rules: Rules) -> Sequence[Any]:
         eqn, primitive, params = step.eqn, step.eqn.primitive, step.eqn.params
-        if (rule := rules.get(step.name)) and not self._is_delicate(step):
-            result = rule(*operands, **(params if step.name in _SHAPED else {}))
+        rule = rules.get(step.name)
+        if rule and not (step.name in _ROUNDED and step.outputs[0] in self._delicate):
+            more = {**params, "out": eqn.outvars[0].aval} if hasattr(rule, "informed") else {}
+            result = rule(*operands, **more)
             if result is not NotImplemented:
                 return [result]
         if self._single and any(True for _ in jaxprs_in_params(params)):  # loops stay as they are
@@ -230,10 +170,12 @@ class Program:
         if primitive.name == "scan" and rules:
             body = params["jaxpr"]
             inner = Program(
-                jaxpr_as_fun(body), *body.in_avals, differentiable=self._differentiable, whole=rules
+                jaxpr_as_fun(body),
+                *body.in_avals,
+                differentiable=self._differentiable,
+                whole=rules,
+                varying={place for place, i in enumerate(step.inputs) if i in self._varying},
             )
-            ids = zip(inner.arguments, step.inputs, strict=True)
-            inner._sources = [i for (i,), outer in ids if outer in self._varying]
             params = {
                 **params,
                 "jaxpr": jax.make_jaxpr(partial(inner, rules=rules))(*body.in_avals),
@@ -241,19 +183,6 @@ class Program:
         result = primitive.bind(*operands, **primitive.get_bind_params(params))
         results = result if primitive.multiple_results else [result]
         return list(map(_narrowed, results)) if self._single else results
-
-
-def _is_threshold(step: Step) -> bool:
-    if step.name == "convert_element_type":
-        return not np.issubdtype(step.eqn.params["new_dtype"], np.inexact)
-    is_nan_test = len(step.inputs) == 2 and len(set(step.inputs)) == 1
-    return not is_nan_test and not _THRESHOLDS.isdisjoint(_names(step.eqn, ()))
-
-
-def sums(arrays: list[Any], axes: Sequence[int]) -> Sequence[Any]:
-    """The sum of each array, in one loop."""
-    zeros = [np.zeros((), array.dtype) for array in arrays]
-    return lax.reduce(arrays, zeros, lambda a, b: list(map(lax.add, a, b)), axes)
 
 
 def _widened(array: Any) -> Any:
@@ -271,21 +200,6 @@ def _narrowed(value: Any) -> Any:
 
 def _narrowed_type(param: Any) -> Any:
     return np.dtype(np.float32) if isinstance(param, np.dtype) and param == np.float64 else param
-
-
-def _name(eqn: Any) -> str:
-    if eqn.primitive.name == "custom_jvp_call":
-        return f"{eqn.params['call_jaxpr'].jaxpr.debug_info.func_name}()"
-    return f"{eqn.params['name']}()" if eqn.primitive.name == "jit" else eqn.primitive.name
-
-
-def _names(eqn: Any, whole: Container[str]) -> set[str]:
-    names = {_name(eqn)}
-    # The author of a custom derivative has vouched for it.
-    if eqn.primitive.name not in _CUSTOM_CALLS and _name(eqn) not in whole:
-        for jaxpr in jaxprs_in_params(eqn.params):
-            names.update(*(_names(inner, whole) for inner in jaxpr.eqns))
-    return names
 
 
 def is_single(tree: Any) -> bool:

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from estimax.program.flat import SHARING, Program, Rules, sums
+from estimax.program.flat import Program, Rules, informed
+from estimax.program.sharing import SHARING, sums
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 _MOST_COLUMNS = 10  # for more, a library product is faster than a loop of sums
@@ -69,7 +70,7 @@ def _shifted(x: Array) -> tuple[Array, Array, list[Array]]:
     return small, jnp.where(small, x + SHIFT, x), [x + k for k in range(SHIFT)]
 
 
-def _sine(t: Array) -> Array:
+def sine(t: Array) -> Array:
     """sin(πt) / π, for t from -1/2 to 1/2."""
     return t * polynomial(
         [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(11)], t * t
@@ -93,7 +94,7 @@ def _lgamma(x: Array) -> Array:
     stirling = (
         (z - 0.5) * (_log(z) - 1) + 0.5 * math.log(2 * math.pi / math.e) + stirling_tail(1 / z)
     )
-    divisor = jnp.where(x > 0, 1, jnp.abs(_sine(_fraction(x))))
+    divisor = jnp.where(x > 0, 1, jnp.abs(sine(_fraction(x))))
     found = stirling - _log(jnp.where(small, _rising(factors)[0], 1) / divisor)
     return jnp.where(x > 0, found, -found)
 
@@ -104,7 +105,7 @@ def _digamma(x: Array) -> Array:
     tail = r * r * polynomial([b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)], r * r)
     value, slope, _ = _rising(factors)
     t = _fraction(x)
-    reflection = jnp.where(x > 0, 0, np.pi * _sine(0.5 - jnp.abs(t)) / _sine(t))
+    reflection = jnp.where(x > 0, 0, np.pi * sine(0.5 - jnp.abs(t)) / sine(t))
     return _log(z) - r / 2 - tail - jnp.where(small, slope * (1 / value), 0) - reflection
 
 
@@ -117,7 +118,7 @@ def _polygamma(order: Any, x: Array) -> Any:
     value, slope, curve = _rising(factors)
     below = (slope * (1 / value)) ** 2 - curve * (1 / value)
     found = r + r * r * (0.5 + r * polynomial(_BERNOULLI, r * r)) + jnp.where(small, below, 0)
-    return jnp.where(x > 0, found, 1 / _sine(_fraction(x)) ** 2 - found)
+    return jnp.where(x > 0, found, 1 / sine(_fraction(x)) ** 2 - found)
 
 
 def _zero_wins(result: Array, *factors: Any) -> Any:
@@ -134,7 +135,10 @@ def zero_beats_infinity(a: Any, b: Any) -> Any:
     return jnp.where(jnp.isnan(result) & (a == a) & (b == b), 0, result)
 
 
-def _constant_slice(a: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
+@informed
+def _constant_slice(
+    a: Any, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any
+) -> Any:
     if isinstance(a, jax.core.Tracer) or strides is not None:
         return NotImplemented
     return np.asarray(a)[tuple(map(slice, start_indices, limit_indices))]
@@ -167,6 +171,7 @@ def _over_rows(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:
     return jnp.stack(sums([a * b[:, j] for j in range(b.shape[1])], (a.ndim - 1,)), -1)
 
 
+@informed
 def _product(a: Any, b: Any, **params: Any) -> Any:
     found = _selection(a, b, **params)
     return _over_rows(a, b, **params) if found is NotImplemented else found

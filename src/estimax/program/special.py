@@ -1,5 +1,6 @@
-"""Stand-ins for special functions whose derivatives JAX lacks, or takes long to compile."""
+"""Stand-ins for special functions whose derivatives JAX lacks, or takes long over."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +60,41 @@ def _betaln(a: Array, b: Array) -> Array:
     return special.gammaln(small) + jnp.where(far, stirling, plain)
 
 
+@jax.custom_jvp
+def _logaddexp(a: Array, b: Array) -> Array:
+    """It and its derivatives share one exponential. Those of JAX take more, and a logarithm."""
+    found = jnp.maximum(a, b) + jnp.log1p(jnp.exp(-jnp.abs(a - b)))
+    return jnp.where(jnp.isnan(a - b), a + b, found)
+
+
+def _logaddexp_jvp(args: tuple[Array, Array], tangents: Any) -> tuple[Array, Any]:
+    gap = args[0] - args[1]
+    live = [
+        pair for pair in zip(tangents, (1, -1), strict=True) if type(pair[0]) is not SymbolicZero
+    ]
+    return _logaddexp(*args), sum(change * _sigmoid(gap, sign) for change, sign in live)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _sigmoid(x: Array, sign: int) -> Array:
+    """Of `sign * x`."""
+    small = jnp.exp(-jnp.abs(x))
+    return jnp.where(sign * x > 0, 1, small) * (1 / (1 + small))
+
+
+@_sigmoid.defjvp
+def _sigmoid_jvp(sign: int, args: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    small = jnp.exp(-jnp.abs(args[0]))
+    return _sigmoid(args[0], sign), tangents[0] * (sign * small * (1 / (1 + small)) ** 2)
+
+
+_logaddexp.defjvp(_logaddexp_jvp, symbolic_zeros=True)
+
+
+def _real_logaddexp(a: Array, b: Array) -> Any:
+    return NotImplemented if jnp.iscomplexobj(a) else _logaddexp(*jnp.broadcast_arrays(a, b))
+
+
 def _xlogy(x: Array, y: Array) -> Any:
     """JAX's has no derivative if `x` is an integer, as it is in its own Gumbel density."""
     return (
@@ -73,4 +109,9 @@ DIFFERENCED: Rules = {
     "igammac": _differenced(lax.igammac, lambda a, x: -_gamma_density(a, x)),
     "regularized_incomplete_beta": _differenced(lax.betainc, _beta_density),
 }
-STAND_INS: Rules = {**DIFFERENCED, "_betaln()": _betaln, "xlogy()": _xlogy}
+STAND_INS: Rules = {
+    **DIFFERENCED,
+    "_betaln()": _betaln,
+    "xlogy()": _xlogy,
+    "logaddexp()": _real_logaddexp,  # which is behind softplus and log_sigmoid
+}

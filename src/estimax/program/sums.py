@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from estimax.program.flat import Program, Step
+from estimax.program.flat import Program
 from estimax.program.rules import zero_beats_infinity
+from estimax.program.steps import Step
 
 _MOST_FEATURES = 32
 _RESHAPES = {"broadcast_in_dim", "reshape", "squeeze", "reduce_sum", "copy"}

@@ -8,11 +8,9 @@ import numpy as np
 from scipy import special
 
 from estimax.errors import ModelError, check_choice, listed
-from estimax.information import kernels
-from estimax.information.fisher import TITLES, measure
+from estimax.information.fisher import TITLES, measure, score
 from estimax.information.quantity import quantity
 from estimax.information.synthetic import one_fit
-from estimax.model.members import map_members
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval, Real
@@ -139,7 +137,7 @@ def score_test(
     information = measure(task, None, None, kind)
     if not information.ok:
         raise ModelError(information.message)
-    free, slopes = task.objective.space.independent(), map_members(task, kernels.score)
+    free, slopes = task.objective.space.independent(), score(task)
     statistic, rank = _quadratic(slopes, information.matrix, information.names)
     if rank < len(slopes):
         raise ModelError("A parameter is not identified under the null. Use ex.lr_test.")

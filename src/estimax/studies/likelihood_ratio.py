@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import compress
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -74,10 +73,8 @@ def lr_test(
     for each in (fit,) if isinstance(null, Mapping) else (fit, null):
         profiles.require_likelihood(each, "A likelihood-ratio test")
         require_maximum_likelihood(one_fit(each, "ex.lr_test"), "A likelihood-ratio test")
-    task = None
     if isinstance(null, Mapping):
-        task = fit.task(model, data)
-        null = _fit_null(held(task, fit, null), fit)
+        null = _fit_null(held(fit.task(model, data), fit, null), fit)
     else:
         require_same_data(fit, null, check)
         fit, null = sorted((fit, null), key=lambda each: -each.outline.dimensions)
@@ -97,7 +94,7 @@ def lr_test(
 
     cause, blind = "", False
     if method is None or (method == "simulation" and starts is None):
-        chosen, cause, blind = _choose(fit, task or fit.task(model, data), null, df, statistic)
+        chosen, cause, blind = _choose(fit, fit.task(model, data), null, df, statistic)
         method = method or chosen
     if method != "simulation":
         return asymptotic(_NAME, statistic, df, method == "boundary", cause)
@@ -153,9 +150,7 @@ def _same_model(fit: Fit, null: Fit) -> bool:
     if fit.outline.entries != null.outline.entries:
         return False
     both = fit.outline.is_fixed
-    return not any(fit.outline.fixed) or np.array_equal(
-        fit.report.estimate[both], null.report.estimate[both]
-    )
+    return bool((fit.report.estimate[both] == null.report.estimate[both]).all())
 
 
 def _is_singular(task: Task, at: np.ndarray) -> bool:
@@ -163,20 +158,21 @@ def _is_singular(task: Task, at: np.ndarray) -> bool:
     matrix = map_members(task, _sensitivity, (at,), purpose="nested")
     if not np.isfinite(matrix).all():
         return False
-    return bool(np.linalg.eigvalsh(matrix)[0] < 1e-13)
+    sizes = np.sqrt(np.abs(matrix.diagonal()))
+    if not (sizes.all() and _has_scores(task.objective)):
+        return not sizes.all()
+    return bool(np.linalg.eigvalsh(matrix / sizes / sizes[:, None])[0] < 1e-13)
+
+
+def _has_scores(objective: Objective) -> bool:
+    """With too few terms for their scores to tell, only a curvature of zero can."""
+    return bool(objective.term_shape) and objective.n_terms > 2 * objective.space.size
 
 
 def _sensitivity(objective: Objective, inputs: Inputs, at: Array) -> Array:
-    """The scores' correlations; or with too few terms for those, which curvatures are not zero."""
-    by_scores = objective.term_shape and objective.n_terms > 2 * objective.space.size
-    measure = kernels.outer_product if by_scores else kernels.observed
+    measure = kernels.outer_product if _has_scores(objective) else kernels.observed
     fast = rewrite(lambda given, inputs: measure(objective, inputs | {GIVEN: given}).matrix, FAST)
-    matrix = fast(at, inputs)
-    sizes = jnp.sqrt(jnp.abs(jnp.diag(matrix)))
-    if not by_scores:
-        return jnp.diag(jnp.sign(sizes)) + 0 * matrix  # which keeps any NaN
-    sizes = jnp.where(sizes > 0, sizes, 1)
-    return matrix / sizes / sizes[:, None]
+    return fast(at, inputs)
 
 
 def _bounds_in_reach(fit: Fit, task: Task, null: Fit, df: int, statistic: float) -> list[str]:

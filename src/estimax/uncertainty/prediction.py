@@ -8,21 +8,22 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy import special
 
 from estimax.errors import DataError, ModelError, check_count, check_level, warn
+from estimax.execute.compile import Purpose
 from estimax.information.design import check_values, design, resized
 from estimax.information.synthetic import class_labels, draw_data, nested, one_fit
 from estimax.model import columns, simulation
 from estimax.model.model import Model
 from estimax.model.objective import GIVEN, objective_for
+from estimax.model.rows import are_many
 from estimax.model.seeds import Seed, as_generator, as_key
 from estimax.model.task import Task, alone
 from estimax.report.table import Table, Tabular
 from estimax.results.fit import Fit
 from estimax.results.posterior import Posterior
 from estimax.uncertainty import predictive
-from estimax.uncertainty.derived import Linearised, check_result, pooled, two_sided
+from estimax.uncertainty.derived import check_result, pooled, two_sided
 from estimax.uncertainty.intervals import Limits, central
 
 
@@ -85,13 +86,12 @@ class Prediction(Tabular):
     def draws(self) -> Any:
         """New observations, of shape (draw, row, ...); a mapping if several columns are random."""
         simulation.require_simulation(self._task.objective, "Drawing predictions")
+        key = jax.random.fold_in(self._key, 1)  # the prior's draws took the key itself
         if self._cov is not None:
-            found = draw_data(self._task, self._key, self._count)
+            found = draw_data(self._task, key, self._count)
         else:
-            order = as_generator(self._key).permutation(len(self._points))
-            found = self._run(
-                predictive.draws, self._points[np.resize(order, self._count)], self._key
-            )
+            order = as_generator(key).permutation(len(self._points))
+            found = self._run(predictive.draws, self._points[np.resize(order, self._count)], key)
         return next(iter(found.values())) if len(found) == 1 else nested(found)
 
     @cached_property
@@ -147,8 +147,8 @@ class Prediction(Tabular):
         title = f"{self.kind.capitalize()} predictions"
         return Table(title, {"row": np.arange(rows)} | parts, [note * ("low" in parts)])
 
-    def _run(self, function: Any, *arguments: Any) -> Any:
-        kernel = self._task.objective.kernel(function, "large")
+    def _run(self, function: Any, *arguments: Any, purpose: Purpose = "large") -> Any:
+        kernel = self._task.objective.kernel(function, purpose)
         return jax.device_get(kernel(self._task.inputs(), *arguments))
 
     def _one_column(self) -> np.ndarray:
@@ -164,38 +164,20 @@ class Prediction(Tabular):
             return _Band(mean, mean * np.nan, Limits(mean * np.nan, mean * np.nan))
         if model.observed is not None and self._scored is None:
             simulation.require_simulation(self._task.objective, "Predicting unobserved rows")
-        return self._band(predictive.mean, *self._run(predictive.support, self._points[0]))
+        return self._band(predictive.mean)
 
     @cached_property
     def _chances(self) -> _Band:
-        return self._band(predictive.probabilities, 0.0, 1.0)
+        return self._band(predictive.probabilities)
 
-    def _band(self, feature: predictive.Feature, low: Any, high: Any) -> _Band:
+    def _band(self, feature: predictive.Feature) -> _Band:
         if self._cov is None:
             found = self._run(predictive.AtEach(feature), self._points)
             return _Band(found.mean(axis=0), found.std(axis=0, ddof=1), central(found, self.level))
-        value, jacobian = self._run(predictive.WithJacobian(feature), self._points[0])
-        flat = Linearised(value.ravel(), jacobian.reshape(value.size, -1), self._cov)
-        stderr = flat.errors().reshape(value.shape)
-        half = two_sided(self.level) * stderr
-        return _Band(value, stderr, Limits(*(_moved(value, h, low, high) for h in (-half, half))))
-
-
-def _moved(value: np.ndarray, step: np.ndarray, low: Any, high: Any) -> np.ndarray:
-    """`value + step` to first order, by a step on the log or logit scale that stays in range."""
-    with np.errstate(all="ignore"):
-        below, above = value - low, high - value
-        odds = np.log(below / above) + step * (1 / below + 1 / above)
-        found = np.select(
-            [np.isfinite(below + above), np.isfinite(below), np.isfinite(above)],
-            [
-                low + (high - low) * special.expit(odds),
-                low + below * np.exp(step / below),
-                high - above * np.exp(-step / above),
-            ],
-            value + step,
-        )
-    return np.where(step == 0, value, found)
+        band = predictive.WithErrors(feature, are_many(self._task.objective, self._task.arrays))
+        arguments = self._points[0], self._cov, two_sided(self.level)
+        value, stderr, low, high = self._run(band, *arguments, purpose="latency")
+        return _Band(value, stderr, Limits(low, high))
 
 
 def predict(
@@ -267,5 +249,4 @@ def predict(
     points = np.asarray(task.arrays[GIVEN])[None] if points is None else points
     task = task.changed(points[0])
     check_values(task, [model.outcome] if model.outcome else [])
-    key = jax.random.fold_in(key, 1)
     return Prediction(kind, level, task, points, cov, scored if seen else None, count, key)

@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 from jax import Array, lax
 
 from estimax.errors import ModelError, UnknownNameError
+from estimax.execute.devices import on_cpu
 from estimax.model import simulation
 from estimax.model.distributions import unwrapped
 from estimax.model.model import Model
@@ -19,6 +20,10 @@ from estimax.model.namespace import Namespace
 from estimax.model.objective import Inputs, Objective
 from estimax.model.parameters import Interval, Ordered
 from estimax.model.quadrature import LEAK, far, integrate
+from estimax.model.rows import by_blocks
+from estimax.program.derivatives import slopes
+from estimax.program.flat import rewrite
+from estimax.program.rules import FAST
 from estimax.solve.newton import off_round_numbers
 
 Feature = Callable[[Objective, Namespace, Inputs], Array]
@@ -74,17 +79,53 @@ class AtEach:
 
 
 @dataclass(frozen=True)
-class WithJacobian:
-    feature: Feature
+class WithErrors:
+    """A feature at one point, its error by the delta method, and the ends of its interval."""
 
-    def __call__(self, objective: Objective, inputs: Inputs, point: Array) -> tuple[Array, Array]:
+    feature: Feature
+    in_blocks: bool
+
+    def __call__(self, objective: Objective, inputs: Inputs, *arguments: Array) -> Any:
+        def band(objective: Objective, inputs: Inputs) -> Any:
+            fast = rewrite(partial(self._band, objective), FAST if on_cpu() else {})
+            return fast(*arguments, inputs)
+
+        return by_blocks(band, objective, inputs) if self.in_blocks else band(objective, inputs)
+
+    def _band(
+        self, objective: Objective, point: Array, cov: Array, errors: Array, inputs: Inputs
+    ) -> tuple[Array, ...]:
+        @objective.smooth
         def at(point: Array) -> Array:
             return self.feature(objective, objective.space.entries.split(point), inputs)
 
-        return at(point), jax.jacfwd(at)(off_round_numbers(point))
+        value, jacobian = at(point), slopes(lambda x: at(x).ravel(), off_round_numbers(point))
+        gaps = jnp.isnan(cov)
+        shares = jacobian * (jnp.where(gaps, 0, cov) @ jacobian)
+        # What moves with an entry that has no error has none itself.
+        shares = jnp.where(jnp.diag(gaps)[:, None] & (jacobian != 0), np.nan, shares)
+        stderr = jnp.sqrt(jnp.maximum(_down(shares), 0)).reshape(value.shape) + 0 * value
+        ends = (0, 1) if self.feature is probabilities else _support(objective, inputs, point)
+        return value, stderr, *_around(value, errors * stderr, *ends)
 
 
-def support(objective: Objective, inputs: Inputs, point: Array) -> tuple[Any, Any]:
+def _down(table: Array) -> Array:
+    """The sum of the rows, as a product: XLA would loop down each column in turn."""
+    return jnp.ones(len(table)) @ table
+
+
+def _around(value: Array, half: Array, low: Any, high: Any) -> tuple[Array, Array]:
+    """`value -+ half` to first order, by steps on the log or logit scale that stay in range."""
+    down, up = 1 / (value - low), 1 / (high - value)
+    stretch = half * (down + up)
+    gone, left = -jnp.expm1(-stretch), jnp.exp(-stretch)
+    below, above = (
+        jnp.where(stretch > 0, gone / (a + b * left), half) for a, b in ((down, up), (up, down))
+    )
+    return jnp.maximum(value - below, low), jnp.minimum(value + above, high)
+
+
+def _support(objective: Objective, inputs: Inputs, point: Array) -> tuple[Any, Any]:
     """Between which values the mean must lie."""
     if objective.model.observed is None:
         return objective.model.support or (-np.inf, np.inf)

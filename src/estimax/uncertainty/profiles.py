@@ -216,8 +216,6 @@ def edges_of(task: Task, wanted: Quantity, centre: Any) -> np.ndarray:
         return np.repeat([-np.inf, np.inf], len(wanted.places))
     space = task.objective.space
     ends = space.edges.take(wanted.places, axis=1).ravel()
-    if not any(task.objective.form.fixed):
-        return ends
     return np.where(space.fixed[np.concatenate([wanted.places] * 2)], centre, ends)
 
 

@@ -6,18 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from estimax.errors import DataError, ModelError, check_count, check_dense, unknown, warn
 from estimax.estimate import kernels
-from estimax.execute.devices import is_traced
+from estimax.execute.devices import is_traced, on_cpu
 from estimax.model import columns
+from estimax.model.distinct import distinct
 from estimax.model.independence import require_terms
 from estimax.model.members import map_members
 from estimax.model.model import Model
-from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.task import Task
-from estimax.program.rules import repaired
+from estimax.program.flat import rewrite
+from estimax.program.rules import FAST, QUICK_TO_COMPILE, repaired
 from estimax.results.context import Source
 from estimax.results.fit import Fit, array_module
 from estimax.solve.newton import off_round_numbers
@@ -66,8 +68,11 @@ def robust(
     if cluster is not None:
         codes = cluster_codes(task, cluster)
         note = f"Errors allow for dependence within {codes.max() + 1:,} clusters."
-    sandwich = _Sandwich(lags or 0, cluster is not None if correction is None else correction)
-    cov = map_members(task, sandwich, (fit.report.x,), (codes,))
+    corrected = cluster is not None if correction is None else correction
+    sandwich = _Sandwich(lags or 0, corrected)
+    cov = None if is_traced() else map_members(task, sandwich, (fit.report.x,), (codes,))
+    if cov is None or np.any(np.isnan(cov) & ~np.isnan(fit.cov)):
+        cov = map_members(task.changed(repair=True), sandwich, (fit.report.x,), (codes,))
     xp = array_module(cov)
     cov = xp.where(xp.isnan(fit.cov), np.nan, cov)
     if not is_traced() and not np.all(fit.ok):
@@ -99,7 +104,7 @@ def cluster_codes(task: Task, cluster: Any) -> np.ndarray:
         codes = codes[kept]
     if len(codes) not in (objective.n_rows, objective.n_terms):
         raise DataError(f"There are {len(codes)} cluster labels for {objective.n_rows} rows.")
-    codes = np.unique(codes[-objective.n_terms :], return_inverse=True)[1]
+    codes = distinct(codes[-objective.n_terms :])[1]
     if not codes.any():
         raise DataError("All rows are in one cluster, which says nothing about the errors.")
     return codes
@@ -111,29 +116,29 @@ class _Sandwich:
     corrected: bool
 
     def __call__(self, objective: Objective, inputs: Inputs, x: Array, codes: Any) -> Array:
-        def derivatives(x: Array) -> Any:
+        def derivatives(x: Array, inputs: Inputs) -> Any:
             expanded = kernels.expansion(lambda x: objective(x, inputs), objective, x)
             return expanded, kernels.scores(objective, inputs, x)
 
-        expanded, scores = repaired(derivatives)(off_round_numbers(x))
-        n = objective.n_obs(inputs)
-        weights = inputs.get(WEIGHTS, jnp.ones(len(scores)))[:, None]
-        weights = weights * n / jnp.sum(weights)
+        rules = FAST if on_cpu() else QUICK_TO_COMPILE
+        run = repaired(derivatives) if objective.form.repair else rewrite(derivatives, rules)
+        expanded, scores = run(off_round_numbers(x), inputs)
+        n, weights = objective.n_obs(inputs), objective.weights(inputs)[None]
         scores = jnp.where(weights > 0, scores, 0)
-        scores -= jnp.sum(weights * scores, axis=0) / n  # a prior moves their mean off zero
+        scores -= jnp.sum(weights * scores, axis=1, keepdims=True) / n  # a prior moves their mean
         repeated = objective.form.weights == "frequency" and codes is None
-        influence = (jnp.sqrt(weights) if repeated else weights) * scores
-        influence = influence @ invert(expanded.curvature)
-        units = n
+        scores, units = (jnp.sqrt(weights) if repeated else weights) * scores, n
         if codes is not None:
-            influence = jax.ops.segment_sum(influence, codes, len(codes))
+            scores = lax.map(lambda row: jax.ops.segment_sum(row, codes, len(codes)), scores)
             units = jnp.max(codes) + 1.0
+        influence = invert(expanded.curvature) @ scores
+        padded = jnp.pad(influence, [(0, 0), (self.lags, 0)])
 
         def add_lag(lag: Array, total: Array) -> Array:
-            earlier = jnp.roll(influence, lag, axis=0) * (jnp.arange(len(scores)) >= lag)[:, None]
+            earlier = lax.dynamic_slice_in_dim(padded, self.lags - lag, total.shape[1], axis=1)
             return total + 2 * (1 - lag / (self.lags + 1)) * earlier
 
-        cov = influence.T @ jax.lax.fori_loop(1, self.lags + 1, add_lag, influence)
+        cov = influence @ lax.fori_loop(1, self.lags + 1, add_lag, influence).T
         if self.corrected:
             cov *= units / (units - 1) * (n - 1) / (n - len(x))
         times = objective.space.jacobian_times
