@@ -124,3 +124,22 @@ def test_a_design_matrix_is_not_multiplied_by_an_identity():
     plain, fast = (rewrite(lambda x, d: expand(lambda x: total(x, d), x), r) for r in ({}, FAST))
     close(jax.jit(fast)(x, design).curvature, -jax.jit(jax.hessian(total))(x, design), 1e-12)
     assert products(fast) < products(plain)
+
+
+def test_logaddexp_keeps_its_derivatives_in_the_tails():
+    x = np.array([-700, -40, -1, 0, 1e-9, 2, 40, 700])
+    derivative = rewrite(jax.nn.softplus, STAND_INS, differentiable=True)
+    up, down = sp.expit(x), sp.expit(-x)
+    for exact in (np.logaddexp(x, 0), up, up * down, -up * down * np.tanh(x / 2)):
+        close(jax.vmap(derivative)(x), exact, 1e-6 if exact[0] > 0 > exact[-1] else 1e-13)
+        derivative = jax.grad(derivative)
+    both = jax.hessian(rewrite(lambda v: jnp.logaddexp(*v), STAND_INS, differentiable=True))
+    close(both(np.array([1.0, 3.0])), sp.expit(2) * sp.expit(-2) * np.array([[1, -1], [-1, 1]]))
+
+
+def test_a_check_for_infinity_is_no_threshold():
+    def terms(p, y):
+        return jnp.where((jnp.log(y) != np.inf) & (y > 0), p * jnp.log(y), 0)
+
+    assert " log " not in str(jax.make_jaxpr(rewrite(terms, FAST))(1.0, X))
+    assert " log " in str(jax.make_jaxpr(rewrite(lambda p, y: p * (jnp.log(y) > 2), FAST))(1.0, X))

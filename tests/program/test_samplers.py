@@ -93,3 +93,27 @@ def test_trials_may_be_a_column(build):
     model = ex.Model(lambda p, d: build(p.q, d.n), {"q": ex.Interval(0, 1)}, observed="y")
     drawn = ex.simulate(model, {"q": 0.3}, {"n": [5, 200]}, replications=20_000)["y"]
     close(drawn.mean(axis=0), [1.5, 60], 0.03)
+
+
+def test_frequency_weights_count_as_repeated_rows():
+    model = ex.Model(lambda p, d: dist.Poisson(p.a * d.x), {"a": ex.Positive()}, observed="y")
+    data = {"x": [1.0, 2.0, 3.0], "y": [1, 9, 4]}
+    fit = ex.mle(model, data, frequency_weights=[2, 0, 3])
+    close(ex.simulate(fit)["x"], [1, 1, 3, 3, 3])
+    close(ex.simulate(fit, n=7)["x"], [1, 1, 3, 3, 3, 1, 1])
+    with pytest.raises(ex.DataError, match="whole number"):
+        ex.simulate(ex.mle(model, data, frequency_weights=[0.5, 1, 1]))
+
+
+@pytest.mark.parametrize(
+    ("model", "params", "truth"),
+    [case for case in CASES if case[2].mean() < 1000 or case[0] is fam.gamma()],
+)
+def test_prediction_intervals_are_exact(model, params, truth):
+    found = ex.predict(model, params=params, n=2, level=0.9, draws=2).interval
+    close(np.transpose(found), [truth.ppf([0.05, 0.95])] * 2, 1e-8)
+
+
+def test_prediction_intervals_of_large_counts_come_from_draws():
+    found = ex.predict(fam.poisson(), params={"rate": 1e6}, n=2).interval
+    close(np.transpose(found), [stats.poisson(1e6).interval(0.95)] * 2, atol=200)

@@ -3,8 +3,9 @@
 import pickle
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import jax.numpy as jnp
@@ -35,10 +36,10 @@ def column(name: str, raws: Mapping[str, Any]) -> Column:
 def labels_in(found: Column) -> tuple[Any, ...]:
     """The labels that occur in a column, which may be plain numbers. An order is kept."""
     values = np.asarray(found.values, float)
-    present = np.unique(values[~np.isnan(values)]).tolist()
+    values = values[~np.isnan(values)]
     if found.labels is None:
-        return tuple(int(value) if value % 1 == 0 else value for value in present)
-    labels = {found.labels[int(code)] for code in present}
+        return tuple(int(v) if v % 1 == 0 else v for v in np.unique(values).tolist())
+    labels = set(compress(found.labels, np.bincount(values.astype(int))))
     return tuple(label for label in _in_order(found.labels) if label in labels)
 
 
@@ -139,10 +140,11 @@ def _learn(formula: Any, raws: Mapping[str, Any]) -> Any:
     # Names that are not columns, such as `np` or `Treatment`, are formulaic's to resolve.
     text = str(formula)
     used = {str(name) for name in formula.required_variables} | {n for n in raws if n in text}
-    whole = _frame(sorted(used & set(raws), key=str), raws, False)[0]
-    spec = _apply(formula, whole, raws).model_spec
-    frame, complete = _frame(sorted(_needs(spec, raws)), raws)
-    return spec if complete.all() else _apply(formula, frame, raws).model_spec
+    found, complete = _read(used & set(raws), raws)
+    spec = _apply(formula, _frame(found, np.ones_like(complete)), raws).model_spec
+    if complete.all():
+        return spec
+    return _apply(formula, _frame(*_read(_needs(spec, raws), raws)), raws).model_spec
 
 
 def _needs(spec: Any, raws: Mapping[str, Any]) -> set[str]:
@@ -154,8 +156,8 @@ def _needs(spec: Any, raws: Mapping[str, Any]) -> set[str]:
 
 def _evaluate(spec: Any, raws: Mapping[str, Any]) -> np.ndarray:
     """The matrix, with NaN in each row that has a gap; formulaic would code a gap as a level."""
-    frame, complete = _frame(sorted(_needs(spec, raws)), raws)
-    found = np.asarray(_apply(spec, frame, raws), float)
+    read, complete = _read(_needs(spec, raws), raws)
+    found = np.asarray(_apply(spec, _frame(read, complete), raws), float)
     if complete.all():
         return np.ascontiguousarray(found)
     matrix = np.full((len(complete), found.shape[1]), np.nan)
@@ -180,28 +182,33 @@ def _apply(formula: Any, frame: Any, raws: Mapping[str, Any]) -> Any:
         ) from None
 
 
-def _frame(names: Sequence[str], raws: Mapping[str, Any], drop: bool = True) -> tuple[Any, Any]:
-    """The named columns as a pandas frame, and which rows it has kept."""
-    pandas = optional("pandas", "formula")
-    found = {str(name): column(name, raws) for name in names}
+def _read(names: Iterable[str], raws: Mapping[str, Any]) -> tuple[dict[str, Column], np.ndarray]:
+    """The named columns, and which rows have a value in each."""
+    found = {str(name): column(name, raws) for name in sorted(names)}
     shapes = {each.values.shape for each in found.values()}
     if len(shapes) > 1 or any(len(shape) != 1 for shape in shapes):
         sizes = listed(f"{name!r} has shape {each.values.shape}" for name, each in found.items())
         raise DataError(f"A formula needs flat columns of one length, but {sizes}.")
     complete = np.ones(shapes.pop() if shapes else 1, bool)
-    for each in found.values() if drop else ():
+    for each in found.values():
         complete &= ~np.isnan(each.values[:])
-    if not complete.any():
+    return found, complete
+
+
+def _frame(found: Mapping[str, Column], kept: np.ndarray) -> Any:
+    """Those rows as a pandas frame, whose categories are the labels that occur in them."""
+    pandas = optional("pandas", "formula")
+    if not kept.any():
         raise DataError(f"No row has a value in each of the columns {listed(found)}.")
 
     def series(each: Column) -> Any:
-        values = np.asarray(each.values)
-        values = values if complete.all() else values[complete]
-        if each.labels is not None:
-            codes = np.nan_to_num(values).astype(int)
-            found = pandas.Categorical.from_codes(codes, each.labels)
-            return found.reorder_categories(_in_order(each.labels)).remove_unused_categories()
-        return values
+        values = np.asarray(each.values) if kept.all() else np.asarray(each.values)[kept]
+        if each.labels is None:
+            return values
+        own = Column(np.nan_to_num(values), each.labels)
+        labels = labels_in(own)
+        codes = columns.recode("", own, labels).values.astype(int)
+        return pandas.Categorical.from_codes(codes, labels)
 
     table = {name: series(each) for name, each in found.items()}
-    return pandas.DataFrame(table, index=range(complete.sum()), copy=False), complete
+    return pandas.DataFrame(table, index=range(kept.sum()), copy=False)

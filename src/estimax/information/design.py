@@ -17,7 +17,7 @@ from estimax.model.layout import discover
 from estimax.model.members import for_one_pass
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
-from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, loaded
 from estimax.model.simulation import observed_column
 from estimax.model.task import Part, Request, Task, bind, labels_of, outline, read_arrays
 
@@ -104,12 +104,13 @@ def check_values(task: Task, ignore: Sequence[str] = ()) -> None:
     """Refuse gaps and indices out of range, which would otherwise be clamped without a word."""
     if is_traced() or task.count is not None:
         return
-    objective, inputs = task.objective, task.inputs()
-    inputs |= {name: np.zeros_like(inputs[name]) for name in ignore}
-    inputs[GIVEN] = np.asarray(inputs[GIVEN])
+    objective = task.objective
     indexed = any(kind is not float for _, kind in objective.form.layout)
-    finite = all(np.isfinite(inputs[name]).all() for name in objective.shapes)
-    if (indexed or not finite) and not objective.kernel(_usable, for_one_pass(task))(inputs):
+    read = (task.arrays[name] for name in objective.shapes if name not in ignore)
+    if not indexed and all(np.isfinite(values).all() for values in read):
+        return
+    inputs = task.inputs() | {name: np.zeros(objective.shapes[name]) for name in ignore}
+    if not objective.kernel(_usable, for_one_pass(task))(loaded(inputs)):
         raise diagnose.bad_values(objective, inputs)
 
 

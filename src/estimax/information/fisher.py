@@ -39,6 +39,7 @@ _INSTEAD = 'Or use kind="observed" with data.'
 _EXACT = {"observed": kernels.observed, "score": kernels.outer_product}
 _EXACT |= {"closed form": kernels.closed_form, "sum": kernels.quadrature}
 _EXACT |= {"quadrature": kernels.quadrature}
+_NODES = 400  # about how many times as much a row costs by a sum or an integral
 TITLES = {
     "expected": "expected information",
     "observed": "observed information",
@@ -204,9 +205,11 @@ def measure(
 
 def _exactly(task: Task, method: str) -> Measured:
     kernel = _EXACT[method]
-    total = None if kernel is kernels.quadrature else summed(task, kernels.OfBlock(kernel))
-    if total is not None:
-        return Measured(total[:-1], np.zeros_like(total[:-1]), np.ones(()), total[-1] > 0)
+    by_nodes = kernel is kernels.quadrature
+    if task.model.observed is not None or not by_nodes:  # with support=, one row stands for all
+        total = summed(task, kernels.OfBlock(kernel), _NODES if by_nodes else 1)
+        if total is not None:
+            return Measured(total[:-2], 0 * total[:-2], 1 + total[-1, 0], total[-2] > 0)
     purpose = for_one_pass(task) if method == "closed form" else "latency"
     return Measured(*map_members(task, kernel, purpose=purpose))
 

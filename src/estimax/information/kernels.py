@@ -15,7 +15,7 @@ from estimax.model import simulation
 from estimax.model.distributions import bounds, log_prob, unwrapped
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
-from estimax.model.quadrature import integrate
+from estimax.model.quadrature import LEAK, integrate
 from estimax.program.derivatives import expand, slopes
 from estimax.program.flat import rewrite
 from estimax.program.rules import QUICK_TO_COMPILE
@@ -72,19 +72,19 @@ class _Point:
 
 def _outer(scores: Array, weights: Array) -> Array:
     scores, weights = scores.reshape(-1, scores.shape[-1]), weights.reshape(-1, 1)
-    scores = jnp.where(weights == 0, 0, scores)
     return (weights * scores).T @ scores
 
 
 @dataclass(frozen=True)
 class OfBlock:
-    """What a block of rows adds to an exact matrix, and to the count of irregular entries."""
+    """What a block of rows adds to a matrix, to each entry's irregularity, and to lost mass."""
 
     kernel: Callable[[Objective, Inputs], Measured]
 
     def __call__(self, block: Objective, inputs: Inputs) -> Array:
         found = self.kernel(block, inputs)
-        return jnp.vstack([found.matrix, found.irregular])
+        leaks = ~(jnp.abs(found.mass - 1) <= LEAK)
+        return jnp.vstack([found.matrix, found.irregular, jnp.full(len(found.matrix), leaks)])
 
 
 def observed(objective: Objective, inputs: Inputs) -> Measured:
@@ -105,7 +105,9 @@ def outer_product(objective: Objective, inputs: Inputs) -> Measured:
     point = _Point(objective, inputs)
     scores = point.slopes(lambda p: objective.terms(p, inputs))
     possible = jnp.isfinite(objective.log_likelihood(point.p, inputs))
-    return point.exact(jnp.where(possible, _outer(scores, point.weights(scores.shape[:1])), np.nan))
+    weights = point.weights(scores.shape[:1])
+    matrix = _outer(jnp.where(weights[:, None] > 0, scores, 0), weights)
+    return point.exact(jnp.where(possible, matrix, np.nan))
 
 
 def closed_form(objective: Objective, inputs: Inputs) -> Measured:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from estimax.errors import ModelError, check_count
-from estimax.execute.devices import is_traced, on_cpu
+from estimax.execute.devices import is_traced
 from estimax.information.design import check_values, design, resized, unfolded
 from estimax.model import columns, simulation
 from estimax.model.columns import ARRAY, SEPARATOR
@@ -135,8 +135,7 @@ class _Draws:
     def __call__(self, objective: Objective, inputs: Inputs, key: Array, first: Array) -> Inputs:
         draw = simulation.sampler(objective, objective.model.entries.split(inputs[GIVEN]), inputs)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + np.arange(self.count))
-        # Side by side, each would wait for the last value of all to be accepted.
-        return jax.lax.map(draw, keys) if on_cpu() else jax.vmap(draw)(keys)
+        return simulation.each_draw(draw, keys)
 
 
 def draw_data(task: Task, key: Array, count: int, first: int = 0) -> Inputs:

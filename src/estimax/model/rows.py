@@ -31,10 +31,10 @@ _LEAST_JOBS = 8  # not the number of workers, on which the rounding should not d
 _MOST_QUEUED = 4  # jobs that a worker starts before it waits, since waking it takes a while
 
 
-def are_many(objective: Objective, arrays: Inputs) -> bool:
-    """Whether the rows are worth taking in blocks, and can be."""
+def are_many(objective: Objective, arrays: Inputs, cost: int = 1) -> bool:
+    """Whether the rows are worth taking in blocks, and can be. Each counts as `cost` rows."""
     return (
-        objective.n_rows * (10 if objective.size > 2**21 else 1) >= _LEAST_ROWS
+        objective.n_rows * max(cost, 10 * (objective.size > 2**21)) >= _LEAST_ROWS
         and objective.space.size > 0
         and bool(objective.term_shape)
         and objective.form.weights != "sampling"
@@ -42,17 +42,17 @@ def are_many(objective: Objective, arrays: Inputs) -> bool:
     )
 
 
-def _sizes(objective: Objective) -> tuple[int, int]:
+def _sizes(objective: Objective, cost: int = 1) -> tuple[int, int]:
     """Rows in a block, and the most in a job."""
-    per_row = max(1, objective.size // objective.n_rows)
+    per_row = cost * max(1, objective.size // objective.n_rows)
     if not on_cpu():
         return (max(2**24 // (per_row * objective.space.size), 256),) * 2
     rows = int(min(max(2 ** math.floor(math.log2(2**13 / per_row)), 256), 2048))
     return rows, rows * min(max(2**19 // (rows * per_row), 1), 128)
 
 
-def block_of(objective: Objective) -> Objective:
-    return objective.with_rows(_sizes(objective)[0], weights="frequency")
+def block_of(objective: Objective, cost: int = 1) -> Objective:
+    return objective.with_rows(_sizes(objective, cost)[0], weights="frequency")
 
 
 @dataclass(frozen=True)
@@ -87,11 +87,11 @@ class _Total:
 class Rows:
     """Columns that are summed over in jobs, with the inputs that every job shares."""
 
-    def __init__(self, objective: Objective, arrays: Inputs, single: bool = False) -> None:
+    def __init__(self, objective: Objective, arrays: Inputs, single: bool = False, cost: int = 1):
         self.source = {n: arrays[n] for n in sorted(arrays) if n in (*objective.rows, WEIGHTS)}
         self.rest = loaded({n: values for n, values in arrays.items() if n not in self.source})
         self.length, self.single = len(arrays[objective.rows[0]]), single
-        self.block, (rows, self.most) = block_of(objective), _sizes(objective)
+        self.block, (rows, self.most) = block_of(objective, cost), _sizes(objective, cost)
         least = -(-self.most // (8 * rows))  # blocks, or a job is not worth handing to a thread
         self.span = min(max(-(-self.length // (_LEAST_JOBS * rows)), least) * rows, self.most)
 
@@ -129,11 +129,13 @@ class _AtGiven:
         return self.kernel(block, inputs | {GIVEN: given})
 
 
-def summed(task: Task, kernel: Callable[[Objective, Inputs], Array]) -> np.ndarray | None:
+def summed(
+    task: Task, kernel: Callable[[Objective, Inputs], Array], cost: int = 1
+) -> np.ndarray | None:
     """A kernel that sums over the rows of one data set, if they are many."""
-    if task.count is not None or is_traced() or not are_many(task.objective, task.arrays):
+    if task.count is not None or is_traced() or not are_many(task.objective, task.arrays, cost):
         return None
-    rows = Rows(task.objective, task.arrays)
+    rows = Rows(task.objective, task.arrays, cost=cost)
     return rows.total(_AtGiven(kernel), rows.rest[GIVEN])
 
 

@@ -11,6 +11,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from estimax.errors import ModelError
+from estimax.execute.devices import on_cpu
 from estimax.model import columns
 from estimax.model.columns import ARRAY, describe
 from estimax.model.distributions import bounds, count_trials, log_prob, unwrapped
@@ -152,6 +153,11 @@ def sampler(objective: Objective, p: Namespace, inputs: Inputs) -> Sampler:
             raise ModelError(f"{kind} cannot be sampled. Give the model simulate=.") from None
 
     return draw
+
+
+def each_draw(function: Callable[[Any], Inputs], items: Any) -> Inputs:
+    """On a CPU in turn: side by side, each would wait for the last value of all to be accepted."""
+    return jax.lax.map(function, items, batch_size=None if on_cpu() else 100)
 
 
 def as_floats(drawn: Inputs) -> Inputs:

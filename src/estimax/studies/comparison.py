@@ -17,9 +17,10 @@ from estimax.results.diagnostics import psis
 from estimax.results.fit import Fit
 from estimax.results.posterior import Posterior
 from estimax.solve.status import is_valid
-from estimax.uncertainty.derived import check_result
+from estimax.uncertainty.derived import check_result, pooled
 
 _HEAVY_TAIL = 0.7
+_BLOCK = 32  # observations whose draws fit in cache
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -147,6 +148,14 @@ def _criteria(fits: dict[str, Fit]) -> tuple[dict[str, np.ndarray], np.ndarray, 
     return columns, columns["aic"], message * bool(unsound)
 
 
+def _scored(terms: np.ndarray) -> np.ndarray:
+    """Each observation's log predictive density without it and with it, and its Pareto k."""
+    weights, shapes = psis(-terms)
+    both = np.stack([terms + weights, terms - np.log(terms.shape[1])])
+    top = both.max(axis=-1)  # SciPy's logsumexp would take longer than the smoothing
+    return np.vstack([top + np.log(np.exp(both - top[..., None]).sum(axis=-1)), shapes])
+
+
 def _leave_one_out(
     posteriors: dict[str, Posterior],
 ) -> tuple[dict[str, np.ndarray], np.ndarray, str]:
@@ -154,10 +163,9 @@ def _leave_one_out(
     for posterior in posteriors.values():
         if posterior.source.request and posterior.source.request.weighting:
             raise ModelError("Leaving one out needs unweighted rows. Repeat them instead.")
-        terms = np.concatenate(posterior.pointwise()).T
-        weights, shapes = psis(-terms)
-        fitted = special.logsumexp(terms, axis=-1) - np.log(terms.shape[-1])
-        rows.append((special.logsumexp(terms + weights, axis=-1), fitted, shapes))
+        terms = pooled(posterior.pointwise())
+        blocks = (terms[:, i : i + _BLOCK].T.copy() for i in range(0, terms.shape[1], _BLOCK))
+        rows.append(np.hstack(list(map(_scored, blocks))))
     left_out, fitted, shapes = map(np.array, zip(*rows, strict=True))
     elpd, n = left_out.sum(axis=1), left_out.shape[1]
     columns = {

@@ -88,7 +88,9 @@ def fit_limits(
 
 def central(draws: np.ndarray, level: float, axis: int = 0, method: Any = "linear") -> Limits:
     tails = [(1 - level) / 2, (1 + level) / 2]
-    return Limits(*np.quantile(draws, tails, axis=axis, method=method))
+    ordered = np.array(np.moveaxis(draws, axis, -1), order="C")
+    ordered.sort()  # which is quicker than the selection that it leaves little to do
+    return Limits(*np.quantile(ordered, tails, axis=-1, method=method, overwrite_input=True))
 
 
 def _shortest(draws: np.ndarray, level: float) -> Limits:

@@ -51,10 +51,12 @@ class Prediction(Tabular):
     _count: int
     _key: jax.Array
 
-    @property
+    @cached_property
     def mean(self) -> np.ndarray:
         """E[Y | X] for each row; NaN where it does not exist."""
-        return self._mean.value
+        if self._cov is None or "_mean" in vars(self) or not self._has_exact_mean():
+            return self._mean.value
+        return self._at_one(predictive.mean)
 
     @property
     def stderr(self) -> np.ndarray:
@@ -66,10 +68,10 @@ class Prediction(Tabular):
         """For E[Y | X]. From a fit it is Wald's, on the log or logit scale if Y is bounded."""
         return self._mean.limits
 
-    @property
+    @cached_property
     def probabilities(self) -> np.ndarray:
         """P(Y = k | X) for a Bernoulli or categorical outcome, of shape (row, class)."""
-        return self._chances.value
+        return self._chances.value if self._cov is None else self._at_one(predictive.probabilities)
 
     @property
     def probability_interval(self) -> Limits:
@@ -91,7 +93,8 @@ class Prediction(Tabular):
             found = draw_data(self._task, key, self._count)
         else:
             order = as_generator(key).permutation(len(self._points))
-            found = self._run(predictive.draws, self._points[np.resize(order, self._count)], key)
+            points = self._points[np.resize(order, self._count)]
+            found = self._run(predictive.draws, points, key, purpose="latency")
         return next(iter(found.values())) if len(found) == 1 else nested(found)
 
     @cached_property
@@ -100,7 +103,9 @@ class Prediction(Tabular):
         if self._cov is not None and self._task.model.observed is not None:
             tails = np.array([1 - self.level, 1 + self.level]) / 2
             with suppress(NotImplementedError, ImportError):
-                return Limits(*self._run(predictive.quantiles, self._points[0], tails))
+                found = self._run(predictive.quantiles, self._points[0], tails, purpose="latency")
+                if not np.isnan(found).any():
+                    return Limits(*found)
         return central(self._one_column(), self.level, method="inverted_cdf")
 
     @cached_property
@@ -131,11 +136,11 @@ class Prediction(Tabular):
 
     def table(self) -> Table:
         percent, parts = f"{100 * self.level:g}%", {}
-        with suppress(ModelError):
+        if self._task.objective.cached("has classes", self._has_classes):
             parts = {f"P({c})": p for c, p in zip(self.classes, self.probabilities.T, strict=True)}
         if not parts:
             with suppress(ModelError):
-                parts |= {"mean": self.mean, "stderr": self.stderr}
+                parts |= {"mean": self._mean.value, "stderr": self.stderr}
                 parts |= dict(zip(("mean low", "mean high"), self.mean_interval, strict=True))
                 parts |= dict(zip(("low", "high"), self.interval, strict=True))
         parts = {name: np.ravel(values) for name, values in parts.items()}
@@ -147,6 +152,11 @@ class Prediction(Tabular):
         title = f"{self.kind.capitalize()} predictions"
         return Table(title, {"row": np.arange(rows)} | parts, [note * ("low" in parts)])
 
+    def _has_classes(self) -> bool:
+        with suppress(ModelError):
+            return self.probabilities is not None
+        return False
+
     def _run(self, function: Any, *arguments: Any, purpose: Purpose = "large") -> Any:
         kernel = self._task.objective.kernel(function, purpose)
         return jax.device_get(kernel(self._task.inputs(), *arguments))
@@ -156,15 +166,19 @@ class Prediction(Tabular):
             raise ModelError("This model simulates several columns. Summarise its draws yourself.")
         return self.draws
 
+    def _has_exact_mean(self) -> bool:
+        if self._task.model.observed is None:
+            return simulation.route(self._task.objective) == "support"
+        if self._scored is None:
+            simulation.require_simulation(self._task.objective, "Predicting unobserved rows")
+        return True
+
     @cached_property
     def _mean(self) -> _Band:
-        model = self._task.model
-        if model.observed is None and simulation.route(self._task.objective) != "support":
-            mean = self._one_column().mean(axis=0)
-            return _Band(mean, mean * np.nan, Limits(mean * np.nan, mean * np.nan))
-        if model.observed is not None and self._scored is None:
-            simulation.require_simulation(self._task.objective, "Predicting unobserved rows")
-        return self._band(predictive.mean)
+        if self._has_exact_mean():
+            return self._band(predictive.mean)
+        mean = self._one_column().mean(axis=0)
+        return _Band(mean, mean * np.nan, Limits(mean * np.nan, mean * np.nan))
 
     @cached_property
     def _chances(self) -> _Band:
@@ -174,10 +188,12 @@ class Prediction(Tabular):
         if self._cov is None:
             found = self._run(predictive.AtEach(feature), self._points)
             return _Band(found.mean(axis=0), found.std(axis=0, ddof=1), central(found, self.level))
-        band = predictive.WithErrors(feature, are_many(self._task.objective, self._task.arrays))
-        arguments = self._points[0], self._cov, two_sided(self.level)
-        value, stderr, low, high = self._run(band, *arguments, purpose="latency")
+        value, stderr, low, high = self._at_one(feature, self._cov, two_sided(self.level))
         return _Band(value, stderr, Limits(low, high))
+
+    def _at_one(self, feature: predictive.Feature, *spread: Any) -> Any:
+        kernel = predictive.AtOne(feature, are_many(self._task.objective, self._task.arrays))
+        return self._run(kernel, self._points[0], *spread, purpose="latency")
 
 
 def predict(

@@ -20,6 +20,7 @@ from estimax.model.namespace import Namespace
 from estimax.model.objective import Inputs, Objective
 from estimax.model.parameters import Interval, Ordered
 from estimax.model.quadrature import LEAK, far, integrate
+from estimax.model.quantiles import quantile
 from estimax.model.rows import by_blocks
 from estimax.program.derivatives import slopes
 from estimax.program.flat import rewrite
@@ -79,39 +80,36 @@ class AtEach:
 
 
 @dataclass(frozen=True)
-class WithErrors:
-    """A feature at one point, its error by the delta method, and the ends of its interval."""
+class AtOne:
+    """A feature at one point. Given the point's covariance and a multiple of the error, also
+    the feature's error by the delta method, and the ends of its interval."""
 
     feature: Feature
     in_blocks: bool
 
-    def __call__(self, objective: Objective, inputs: Inputs, *arguments: Array) -> Any:
-        def band(objective: Objective, inputs: Inputs) -> Any:
-            fast = rewrite(partial(self._band, objective), FAST if on_cpu() else {})
-            return fast(*arguments, inputs)
+    def __call__(self, objective: Objective, inputs: Inputs, point: Array, *spread: Array) -> Any:
+        def run(objective: Objective, inputs: Inputs) -> Any:
+            fast = rewrite(partial(self._parts, objective), FAST if on_cpu() else {})
+            return fast(point, inputs, spread)
 
-        return by_blocks(band, objective, inputs) if self.in_blocks else band(objective, inputs)
+        return by_blocks(run, objective, inputs) if self.in_blocks else run(objective, inputs)
 
-    def _band(
-        self, objective: Objective, point: Array, cov: Array, errors: Array, inputs: Inputs
-    ) -> tuple[Array, ...]:
+    def _parts(self, objective: Objective, point: Array, inputs: Inputs, spread: Any) -> Any:
         @objective.smooth
         def at(point: Array) -> Array:
             return self.feature(objective, objective.space.entries.split(point), inputs)
 
+        if not spread:
+            return at(point)
         value, jacobian = at(point), slopes(lambda x: at(x).ravel(), off_round_numbers(point))
-        gaps = jnp.isnan(cov)
+        (cov, multiple), gaps = spread, jnp.isnan(spread[0])
         shares = jacobian * (jnp.where(gaps, 0, cov) @ jacobian)
         # What moves with an entry that has no error has none itself.
         shares = jnp.where(jnp.diag(gaps)[:, None] & (jacobian != 0), np.nan, shares)
-        stderr = jnp.sqrt(jnp.maximum(_down(shares), 0)).reshape(value.shape) + 0 * value
+        variance = jnp.ones(len(shares)) @ shares  # a sum would run down each column in turn
+        stderr = jnp.sqrt(jnp.maximum(variance, 0)).reshape(value.shape) + 0 * value
         ends = (0, 1) if self.feature is probabilities else _support(objective, inputs, point)
-        return value, stderr, *_around(value, errors * stderr, *ends)
-
-
-def _down(table: Array) -> Array:
-    """The sum of the rows, as a product: XLA would loop down each column in turn."""
-    return jnp.ones(len(table)) @ table
+        return value, stderr, *_around(value, multiple * stderr, *ends)
 
 
 def _around(value: Array, half: Array, low: Any, high: Any) -> tuple[Array, Array]:
@@ -136,9 +134,7 @@ def _support(objective: Objective, inputs: Inputs, point: Array) -> tuple[Any, A
 def quantiles(objective: Objective, inputs: Inputs, point: Array, tails: Array) -> Array:
     """Exact ones, where the distribution has them."""
     found = simulation.distribution(objective, objective.space.entries.split(point), inputs)
-    if found.is_discrete or found.event_dim:
-        raise NotImplementedError
-    return jax.vmap(lambda q: jnp.broadcast_to(unwrapped(found).icdf(q), found.shape()))(tails)
+    return quantile(found, tails)
 
 
 def draws(objective: Objective, inputs: Inputs, points: Array, key: Array) -> Inputs:
@@ -148,7 +144,7 @@ def draws(objective: Objective, inputs: Inputs, points: Array, key: Array) -> In
         p = objective.space.entries.split(each[0])
         return simulation.sampler(objective, p, inputs)(each[1])
 
-    return objective.map(one, (points, jax.random.split(key, len(points))))
+    return simulation.each_draw(one, (points, jax.random.split(key, len(points))))
 
 
 def log_density(objective: Objective, inputs: Inputs, points: Array) -> Array:
