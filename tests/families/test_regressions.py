@@ -170,3 +170,13 @@ def test_predictions_have_intervals_and_keep_the_levels(table):
     peer = smf.logit(formula, table).fit(**TIGHT).get_prediction(new).summary_frame()
     close(found.probabilities[:, 1], peer.predicted)
     close(found.mean_interval, [peer.ci_lower, peer.ci_upper])
+
+
+@pytest.mark.parametrize(
+    "dose", [["1", "2", "#DIV/0!"], ["1,5", "2,5", "3"], ["900", "1,200", "5"]]
+)
+def test_a_formula_does_not_take_spoilt_numbers_for_levels(dose):
+    table = {"dose": dose * 2, "y": [1.0, 2, 3, 5, 4, 9]}
+    with pytest.raises(ex.DataError, match=r"text where.*'dose'.*C\(dose\)"):
+        ex.families.linear_regression("y ~ dose", table)
+    assert ex.families.linear_regression("y ~ C(dose)", table).params.beta.shape == (2,)

@@ -141,10 +141,22 @@ def _learn(formula: Any, raws: Mapping[str, Any]) -> Any:
     text = str(formula)
     used = {str(name) for name in formula.required_variables} | {n for n in raws if n in text}
     found, complete = _read(used & set(raws), raws)
+    for name in {factor.expr for term in formula for factor in term.factors} & set(found):
+        _refuse_spoilt_numbers(name, found[name])
     spec = _apply(formula, _frame(found, np.ones_like(complete)), raws).model_spec
     if complete.all():
         return spec
     return _apply(formula, _frame(*_read(_needs(spec, raws), raws)), raws).model_spec
+
+
+def _refuse_spoilt_numbers(name: str, found: Column) -> None:
+    """One stray word, or a comma in each number, would give every value a level of its own."""
+    labels = found.labels if found.text and found.labels else ()
+    if 2 * sum(bool(re.fullmatch(r"[-+−]?\d[\d.,\s]*", str(each))) for each in labels) > len(
+        labels
+    ):
+        advice = f"If its values are levels, write C({name})."
+        raise DataError(f"{columns.refuse_text(name, found)} {advice}")
 
 
 def _needs(spec: Any, raws: Mapping[str, Any]) -> set[str]:
@@ -178,7 +190,7 @@ def _apply(formula: Any, frame: Any, raws: Mapping[str, Any]) -> Any:
         ) from None
     except errors.FormulaicError as error:
         raise DataError(
-            f"The formula failed: {error} The columns are {listed(raws, 20)}."
+            f"The formula failed: {error} The columns are {listed(map(repr, raws), 20)}."
         ) from None
 
 
