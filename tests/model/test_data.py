@@ -190,6 +190,7 @@ GAPPY = ["b", None, "a", "b", "a", "c", "c"]
         pl.DataFrame({"g": GAPPY}),
         pl.DataFrame({"g": GAPPY}, schema={"g": pl.Categorical}),
         pa.table({"g": GAPPY}),
+        pa.table({"g": pa.array(GAPPY, pa.string_view())}),
         pa.table({"g": pa.array(GAPPY).dictionary_encode()}),
     ],
 )

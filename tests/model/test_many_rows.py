@@ -68,3 +68,45 @@ def test_integers_are_read_as_their_values():
     y = RNG.integers(-(2**40), 2**41, size=2 * N)
     fit = ex.mle(fam.normal(), y)
     close([fit.params.loc, fit.params.scale], [y.mean(), y.std()], 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("made", "declared"),
+    [
+        (lambda x, xp: x / x.max(), None),
+        (lambda x, xp: 1.0 * (xp.arange(len(x)) >= 200_000), None),
+        (lambda x, xp: 1.0 * (np.arange(len(x)) >= 200_000), None),
+        (lambda x, xp: x * (1 + xp.sum(x[5000:5001])), None),
+        (lambda x, xp: x - x.mean(), True),
+    ],
+)
+def test_rows_that_depend_on_others_are_not_split(made, declared):
+    model = ex.Model(
+        lambda p, d: dist.Normal(p.b * made(d.x, jnp), 1),
+        {"b": ex.Real()},
+        observed="y",
+        independent=declared,
+    )
+    x = np.repeat([1.0, 2, 4], N // 3)
+    close(ex.predict(model, {"x": x}, params={"b": 1.0}).mean, made(x, np), atol=1e-9)
+    close(ex.fisher_information(model, {"b": 1.0}, {"x": x}).matrix, np.sum(made(x, np) ** 2))
+    if not declared:
+        close(ex.mle(model, {"x": x, "y": 3 * made(x, np)}).params.b, 3)
+
+
+@pytest.mark.parametrize("rows", [4, N])
+def test_data_stay_on_a_threshold_that_is_a_parameter(rows):
+    model = ex.Model(
+        lambda p, d: dist.Normal(p.b * (10.0**d.k >= p.t), 1),
+        {"b": ex.Real(), "t": ex.Real()},
+        observed="y",
+    )
+    data, at = {"k": np.resize([2.0, 3, 3, 4], rows)}, {"b": 1.0, "t": 1000.0}
+    close(ex.predict(model, data, params=at).mean, data["k"] >= 3)
+    close(ex.fisher_information(model, at, data, fixed="t").matrix, np.sum(data["k"] >= 3))
+
+
+def test_a_design_may_change_its_width():
+    model = ex.Model(lambda p, d: dist.Normal(p.b * d.x, 1), {"b": ex.Real()}, observed="y")
+    for k in (3, 1, 4):
+        close(ex.fisher_information(model, {"b": 1.0}, {"x": np.ones((5, k))}).matrix, 5 * k)

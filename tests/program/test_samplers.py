@@ -117,3 +117,15 @@ def test_prediction_intervals_are_exact(model, params, truth):
 def test_prediction_intervals_of_large_counts_come_from_draws():
     found = ex.predict(fam.poisson(), params={"rate": 1e6}, n=2).interval
     close(np.transpose(found), [stats.poisson(1e6).interval(0.95)] * 2, atol=200)
+
+
+def test_prediction_intervals_of_counts_are_counts():
+    found = ex.predict(fam.truncated(fam.poisson(), low=0.5), params={"rate": 3.0}, n=1).interval
+    close(np.ravel(found), [1, 7])
+
+
+def test_second_derivatives_pass_through_gamma_draws():
+    def mean_square(a):  # which is a * (a + 1)
+        return jnp.mean(ex.simulate(fam.gamma(), {"shape": a, "scale": 1.0}, n=20_000) ** 2)
+
+    close(jax.hessian(mean_square)(3.0), 2, 0.02)

@@ -90,7 +90,7 @@ def _is_unbounded(objective: Objective, arrays: Inputs) -> bool:
 def _quickly(
     objective: Objective, arrays: Inputs, dense: bool, split: bool, single: bool
 ) -> Report:
-    if dense and split and are_many(objective, arrays):
+    if dense and split and are_many(objective, arrays, strict=False):
         return blocks.fit(objective, arrays, single)
     if dense:
         kernel = objective.kernel(_by_newton, "nested")

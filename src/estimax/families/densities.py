@@ -77,8 +77,11 @@ class Binomial(Plain):
         return jnp.where(n % 1 == 0, found, np.nan)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
-        n = jnp.asarray(self.total_count).astype(int)
-        return dist.BinomialProbs(self.probs, n, validate_args=False).sample(key, sample_shape)
+        n, shape = jnp.asarray(self.total_count, float), self.shape(sample_shape)
+        if n.dtype != np.float64:  # then an integer might not hold it
+            return jax.random.binomial(key, n, self.probs, shape).astype(int)
+        counts = dist.BinomialProbs(self.probs, n.astype(int), validate_args=False)
+        return counts.sample(key, sample_shape)
 
     @property
     def probs(self) -> Array:

@@ -13,7 +13,7 @@ from estimax.errors import DataError, ModelError, check_count, listed
 from estimax.execute.devices import is_traced
 from estimax.model import columns, diagnose
 from estimax.model.columns import ARRAY
-from estimax.model.layout import discover
+from estimax.model.layout import Layout, discover
 from estimax.model.members import for_one_pass
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
@@ -175,11 +175,18 @@ def _shapes(model: Model, raws: Mapping[str, Any], rows: int) -> tuple[tuple[int
             model.terms(p, view)  # which says what is wrong
         seen.append((found.batch_shape, found.event_shape))
 
-    def found() -> tuple[tuple[int, ...], ...]:
-        discover(trace, {**raws, name: np.full(rows, _STAND_IN)}, lambda _: False)
+    def traced() -> Layout:
+        return discover(trace, {**raws, name: np.full(rows, _STAND_IN)}, lambda _: False)
+
+    read = (column for column, _ in model.cached(("reads", *raws), traced) if column != name)
+    sizes = tuple(columns.read(column, raws[column]).values.shape for column in read)
+
+    def shapes() -> tuple[tuple[int, ...], ...]:
+        if not seen:
+            traced()
         return seen[-1]
 
-    return model.cached(("shapes", rows, *((n, columns.length(raws[n])) for n in raws)), found)
+    return model.cached(("shapes", rows, *raws, sizes), shapes)
 
 
 def _shape(model: Model, raws: Mapping[str, Any], n: int | None) -> tuple[int, ...]:

@@ -26,6 +26,7 @@ def _of_series(series: Any) -> tuple[np.ndarray, np.ndarray]:
     if labelled and kind.is_pandas():  # ten times as fast as narwhals can ask it to be
         places, found = series.to_native().factorize(use_na_sentinel=False)
         return np.asarray(found), places
+    series = series.cast(nw.String) if dtype == nw.String else series  # Arrow has several kinds
     if not (labelled and (found := series.drop_nulls().unique().to_list())):
         return distinct(np.fromiter(series.to_list(), object, len(series)))
     places = series.replace_strict(found, range(len(found)), return_dtype=nw.Int64)

@@ -1,40 +1,50 @@
 """Decides whether each term depends on its own row alone, by evaluating parts of the data."""
 
+import math
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from estimax.errors import ModelError
 from estimax.execute.chunks import cut, pick
+from estimax.model.model import Model
 from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.solve.terrain import scatter
 
 _ROWS, _LOOK = 23, 5000  # rows evaluated, and rows from which they are chosen
+_MOST_NUMBERS = 2**23  # in the longest piece
 _PARTS = [np.arange(_ROWS), np.arange(_ROWS)[::-2], np.arange(_ROWS)[-2::-2]]
 
 
-def is_independent(objective: Objective, inputs: Inputs, unknown: bool = True) -> bool:
+def is_independent(objective: Objective, inputs: Inputs, strict: bool = False) -> bool:
     """The answer is kept for each model and set of columns, once the data could tell.
 
-    It is `unknown` if the log-density is finite nowhere that was tried.
+    If `strict`, neither a user's word nor a log-density that is finite nowhere counts for it.
     """
     model = objective.model
-    if model.independent is not None:
+    if model.independent is not None and not (
+        strict and model.independent and type(model) is Model
+    ):
         return model.independent
     if objective.n_terms != objective.n_rows or not objective.rows:
         return False
     if model.stochastic:  # its noise differs between pieces, so it cannot be probed
         return True
     others = tuple(s for name, s in objective.shapes.items() if name not in objective.rows)
-    answers: list[bool] = model.cached(("independent", objective.form.layout, others), list)
+    key = "independent", objective.form.layout, others, (copies := _copies_needed(objective))
+    answers: list[bool] = model.cached(key, list)
     if not answers:
-        answer, telling = False, True
+        answer: bool | None = False
+        telling = True
         with suppress(TypeError, ValueError, IndexError):  # it cannot take fewer rows at all
-            answer, telling = _probe(objective, inputs, unknown)
-        if not telling:
-            return answer
+            answer, telling = _probe(objective, inputs, copies)
+        if answer is None or not telling:
+            return not strict if answer is None else answer
         answers.append(answer)
     return answers[0]
 
@@ -72,22 +82,44 @@ def _varied_rows(arrays: list[Any], n: int) -> np.ndarray:
     return np.unique(np.concatenate(rows))
 
 
-def _whole_and_halves(objective: Objective, sample: Inputs) -> Any:
-    start = objective.start(sample) + 0.1 * np.cos(np.arange(objective.space.size))
-    points = jax.numpy.vstack([start, scatter(start, objective.space.ends, 15)])
-
-    def terms(x: jax.Array) -> list[jax.Array]:
-        p = objective.space.constrain(x, sample[GIVEN])
-        return [
-            objective.terms(p, sample | {name: sample[name][part] for name in objective.rows})
-            for part in _PARTS
-        ]
-
-    return jax.lax.map(terms, points)
+def _copies_needed(objective: Objective) -> int:
+    """How many copies of the sample reach past the last row, if a position could matter."""
+    if not objective.may_count_rows:
+        return 0
+    copies = 4 ** math.ceil(math.log(max(objective.n_rows / _ROWS, 4), 4))  # few lengths in all
+    return min(copies, max(_MOST_NUMBERS * objective.n_rows // (objective.size * _ROWS), 1))
 
 
-def _probe(objective: Objective, inputs: Inputs, unknown: bool) -> tuple[bool, bool]:
-    """Whether two halves, each reversed, give the terms of the whole; and whether that tells."""
+@dataclass(frozen=True)
+class _WholeAndPieces:
+    """At each of some points: the sample's terms, those of its halves, and of each row alone.
+    At one of them: those of many `copies` of it, end to end."""
+
+    copies: int
+
+    def __call__(self, objective: Objective, sample: Inputs) -> Any:
+        start = objective.start(sample) + 0.1 * np.cos(np.arange(objective.space.size))
+        points = jnp.vstack([start, scatter(start, objective.space.ends, 15)])
+
+        def terms(x: jax.Array, rows: Any) -> jax.Array:
+            p = objective.space.constrain(x, sample[GIVEN])
+            return objective.terms(
+                p, sample | {name: sample[name][rows] for name in objective.rows}
+            )
+
+        def near(x: jax.Array) -> list[jax.Array]:
+            thrice = np.repeat(_PARTS[0][:, None], 3, axis=1)  # one row might be squeezed away
+            return [*(terms(x, part) for part in _PARTS), jax.lax.map(partial(terms, x), thrice)]
+
+        found = jax.lax.map(near, points)
+        finite = jnp.isfinite(found[0]).reshape(len(points), -1).any(axis=1)
+        rows = jnp.arange(self.copies * _ROWS) % _ROWS
+        return finite, found, terms(points[jnp.argmax(finite)], rows) if self.copies else None
+
+
+def _probe(objective: Objective, inputs: Inputs, copies: int) -> tuple[bool | None, bool]:
+    """Whether the pieces give the terms of the whole, or None if none is finite; and whether
+    the data vary enough for that to hold of others."""
     looked = _varied_rows([inputs[name] for name in objective.rows], objective.n_rows)
     head = {name: np.asarray(pick(inputs[name], looked), float) for name in objective.rows}
     table = np.hstack([_some_columns(values) for values in head.values()])
@@ -95,7 +127,7 @@ def _probe(objective: Objective, inputs: Inputs, unknown: bool) -> tuple[bool, b
         np.all([np.isfinite(v).reshape(len(v), -1).all(axis=1) for v in head.values()], axis=0)
     )
     if not len(good):
-        return unknown, False
+        return None, False
     extremes = good[np.r_[table[good].argmax(axis=0), table[good].argmin(axis=0)]]
     rows = np.r_[extremes[: _ROWS // 2], np.random.default_rng(0).choice(good, _ROWS)][:_ROWS]
     rest = {
@@ -105,17 +137,28 @@ def _probe(objective: Objective, inputs: Inputs, unknown: bool) -> tuple[bool, b
     }
     sample = rest | {name: values[rows] for name, values in head.items()}
     with jax.core.eval_context():
-        whole, *halves = map(np.asarray, objective.kernel(_whole_and_halves, "once")(sample))
-    if objective.term_shape:
-        if [each.shape[1] for each in (whole, *halves)] != list(map(len, _PARTS)):
-            return False, True
-        whole, pieced = whole[:, np.concatenate(_PARTS[1:])], np.hstack(halves)
-    else:
-        whole, pieced = whole[:, None], np.add(*halves)[:, None]
-    usable = np.flatnonzero(np.isfinite(whole).any(axis=1))[:3]
-    if not len(usable):
-        return unknown, False
-    tolerance = 1e4 * np.finfo(whole.dtype).eps
-    same = np.allclose(whole[usable], pieced[usable], tolerance, tolerance, equal_nan=True)
-    telling = bool(np.ptp(table[rows], axis=0).all())
-    return bool(same), telling or not same
+        kernel = objective.kernel(_WholeAndPieces(copies), "once")
+        finite, near, far = jax.device_get(kernel(sample))
+    if not finite.any():
+        return None, False
+    whole, *pieces = (each[np.flatnonzero(finite)[:3]] for each in near)
+    same = _agree(whole, *pieces)
+    if copies and objective.term_shape:
+        same = same and _close(np.tile(whole[0], copies), far)
+    elif copies:  # a long sum gathers rounding
+        same = same and _close(whole[0], far / copies, slack=copies)
+    return same, not same or bool(np.ptp(table[rows], axis=0).all())
+
+
+def _agree(whole: np.ndarray, first: np.ndarray, second: np.ndarray, alone: np.ndarray) -> bool:
+    if whole.ndim == 1:  # totals
+        return _close(whole, first + second) and _close(whole, alone.sum(axis=1) / 3)
+    if [each.shape[-1] for each in (whole, first, second, alone)] != [*map(len, _PARTS), 3]:
+        return False
+    halves = whole[:, np.concatenate(_PARTS[1:])], np.hstack([first, second])
+    return _close(*halves) and _close(whole[..., None], alone)
+
+
+def _close(a: np.ndarray, b: np.ndarray, slack: int = 1) -> bool:
+    tolerance = 1e4 * np.finfo(a.dtype).eps * slack
+    return np.allclose(a, b, tolerance, tolerance, equal_nan=True)

@@ -1,7 +1,7 @@
 """A model bound to the shape of its data: the scalar function that every method works on."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -33,6 +33,7 @@ GIVEN, WEIGHTS, KEY = "<given>", "<weights>", "<key>"
 _CORNERS = {"abs", "sign", "max", "min"}
 _KINKS = _CORNERS | set("clamp lt le gt ge floor ceil round sort sqrt pow".split())
 _KINKS |= {"reduce_max", "reduce_min", "cummax", "cummin", "argmax", "argmin"}
+_PLACING = {"scatter", "scatter-add", "scatter-mul", "dynamic_update_slice", "scan", "cumsum"}
 _INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
 
 
@@ -53,6 +54,20 @@ def loaded(arrays: Inputs, single: bool = False, size: int | None = None) -> Inp
         name: floats(padded(values, size) if size else values, single and name != GIVEN)
         for name, values in arrays.items()
     }
+
+
+def _may_count(program: Program, rows: int) -> bool:
+    """Whether anything in it could tell a row by its position, as a range or a slice can."""
+
+    def has_rows(ids: Iterable[int]) -> bool:
+        return any(rows in program.shapes.get(i, ()) for i in ids)
+
+    steps = (step for step in program.steps if step.name != "broadcast_in_dim")
+    return has_rows(program.constants) or any(
+        has_rows(step.inputs) != has_rows(step.outputs)
+        or (step.name in _PLACING and has_rows(step.outputs))
+        for step in steps
+    )
 
 
 def objective_for(model: Model, form: Form) -> "Objective":
@@ -103,6 +118,7 @@ class Objective:
         if self.n_terms == 0:
             raise DataError("There are too few rows: the log-density has no terms.")
         self._refuse_outer_broadcast(program)
+        self.may_count_rows = _may_count(program, self.n_rows)
 
     def __call__(self, x: Any, inputs: Inputs) -> Array:
         """The target at the unconstrained point `x`."""

@@ -23,7 +23,7 @@ def quantile(distribution: Any, q: Array) -> Array:
 
     Raises `NotImplementedError` or `ImportError` if there is no formula.
     """
-    if distribution.event_dim:
+    if distribution.event_dim or (distribution.is_discrete and q.dtype != np.float64):
         raise NotImplementedError
     shape = distribution.shape()
     q = jnp.broadcast_to(q.reshape(-1, *[1] * len(shape)), (len(q), *shape))
@@ -69,4 +69,4 @@ def _by_counting(distribution: Any, q: Array) -> Array:
 
     first = jnp.zeros(()), jnp.zeros_like(low), jnp.zeros_like(q)
     _, below, short = lax.while_loop(unfinished, add, first)
-    return jnp.where((below[None] >= q) & jnp.isfinite(low)[None], low[None] + short, np.nan)
+    return jnp.where((below[None] >= q) & (low % 1 == 0)[None], low[None] + short, np.nan)

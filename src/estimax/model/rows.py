@@ -31,14 +31,14 @@ _LEAST_JOBS = 8  # not the number of workers, on which the rounding should not d
 _MOST_QUEUED = 4  # jobs that a worker starts before it waits, since waking it takes a while
 
 
-def are_many(objective: Objective, arrays: Inputs, cost: int = 1) -> bool:
+def are_many(objective: Objective, arrays: Inputs, cost: int = 1, strict: bool = True) -> bool:
     """Whether the rows are worth taking in blocks, and can be. Each counts as `cost` rows."""
     return (
         objective.n_rows * max(cost, 10 * (objective.size > 2**21)) >= _LEAST_ROWS
         and objective.space.size > 0
         and bool(objective.term_shape)
         and objective.form.weights != "sampling"
-        and is_independent(objective, arrays, unknown=False)
+        and is_independent(objective, arrays, strict=strict)
     )
 
 
@@ -123,10 +123,12 @@ class Rows:
 
 @dataclass(frozen=True)
 class _AtGiven:
+    """The given values stay with the data, which may lie exactly on one of them."""
+
     kernel: Callable[[Objective, Inputs], Array]
 
-    def __call__(self, block: Objective, given: Array, inputs: Inputs) -> Array:
-        return self.kernel(block, inputs | {GIVEN: given})
+    def __call__(self, block: Objective, _: Array, inputs: Inputs) -> Array:
+        return self.kernel(block, inputs)
 
 
 def summed(

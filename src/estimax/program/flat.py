@@ -207,7 +207,10 @@ def is_single(tree: Any) -> bool:
 
 
 def rewrite(
-    function: Callable[..., Any], rules: Rules, differentiable: bool = False
+    function: Callable[..., Any],
+    rules: Rules,
+    differentiable: bool = False,
+    varying: Container[int] = (0,),
 ) -> Callable[..., Any]:
     """`function` with the primitives named in `rules` replaced.
 
@@ -217,7 +220,12 @@ def rewrite(
     def rewritten(*args: Any) -> Any:
         single = not differentiable and is_single(args[0])
         program = Program(
-            function, *args, differentiable=differentiable, single=single, whole=rules
+            function,
+            *args,
+            differentiable=differentiable,
+            single=single,
+            whole=rules,
+            varying=varying,
         )
         return program(*args, rules=rules)
 

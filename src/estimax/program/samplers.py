@@ -77,8 +77,9 @@ def _moving_with(shape: Array, log_drawn: Array) -> Array:
 
 @_moving_with.defjvp
 def _at_same_quantile(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    drawn = jnp.maximum(jnp.exp(primals[1]), np.finfo(float).tiny)
-    return primals[1], tangents[0] * (lax.random_gamma_grad(primals[0], drawn) / drawn)
+    log_drawn = _moving_with(*primals)
+    drawn = jnp.maximum(jnp.exp(log_drawn), np.finfo(float).tiny)
+    return log_drawn, tangents[0] * (lax.random_gamma_grad(primals[0], drawn) / drawn)
 
 
 def _counts(
@@ -135,7 +136,7 @@ def _binomial_block(key: Array, chance: Array, n: Array) -> Array:
 
 
 @informed
-def _gamma(key: Array, shape: Array, *, out: Any, log_space: bool) -> Any:
+def _gamma(key: Array, shape: Array, *, out: Any, log_space: bool, **_: Any) -> Any:
     if (found := _in_blocks(_log_gamma_block, key, out, shape)) is NotImplemented:
         return found
     found = _moving_with(shape, found)

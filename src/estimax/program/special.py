@@ -60,10 +60,15 @@ def _betaln(a: Array, b: Array) -> Array:
     return special.gammaln(small) + jnp.where(far, stirling, plain)
 
 
+def _lesser(x: Array) -> Array:
+    """exp(-|x|). With no `abs` or `maximum`, plain derivatives are right at a tie too."""
+    return jnp.exp(jnp.where(x > 0, -x, x))
+
+
 @jax.custom_jvp
 def _logaddexp(a: Array, b: Array) -> Array:
     """It and its derivatives share one exponential. Those of JAX take more, and a logarithm."""
-    found = jnp.maximum(a, b) + jnp.log1p(jnp.exp(-jnp.abs(a - b)))
+    found = jnp.where(a - b > 0, a, b) + jnp.log1p(_lesser(a - b))
     return jnp.where(jnp.isnan(a - b), a + b, found)
 
 
@@ -78,13 +83,13 @@ def _logaddexp_jvp(args: tuple[Array, Array], tangents: Any) -> tuple[Array, Any
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _sigmoid(x: Array, sign: int) -> Array:
     """Of `sign * x`."""
-    small = jnp.exp(-jnp.abs(x))
-    return jnp.where(sign * x > 0, 1, small) * (1 / (1 + small))
+    small = _lesser(x)
+    return jnp.where((x > 0) == (sign > 0), 1, small) * (1 / (1 + small))
 
 
 @_sigmoid.defjvp
 def _sigmoid_jvp(sign: int, args: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    small = jnp.exp(-jnp.abs(args[0]))
+    small = _lesser(args[0])
     return _sigmoid(args[0], sign), tangents[0] * (sign * small * (1 / (1 + small)) ** 2)
 
 

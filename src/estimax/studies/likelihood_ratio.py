@@ -171,8 +171,8 @@ def _has_scores(objective: Objective) -> bool:
 
 def _sensitivity(objective: Objective, inputs: Inputs, at: Array) -> Array:
     measure = kernels.outer_product if _has_scores(objective) else kernels.observed
-    fast = rewrite(lambda given, inputs: measure(objective, inputs | {GIVEN: given}).matrix, FAST)
-    return fast(at, inputs)
+    fast = rewrite(lambda inputs: measure(objective, inputs).matrix, FAST, varying=())
+    return fast(inputs | {GIVEN: at})
 
 
 def _bounds_in_reach(fit: Fit, task: Task, null: Fit, df: int, statistic: float) -> list[str]:

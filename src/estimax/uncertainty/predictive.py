@@ -89,7 +89,7 @@ class AtOne:
 
     def __call__(self, objective: Objective, inputs: Inputs, point: Array, *spread: Array) -> Any:
         def run(objective: Objective, inputs: Inputs) -> Any:
-            fast = rewrite(partial(self._parts, objective), FAST if on_cpu() else {})
+            fast = rewrite(partial(self._parts, objective), FAST if on_cpu() else {}, varying=())
             return fast(point, inputs, spread)
 
         return by_blocks(run, objective, inputs) if self.in_blocks else run(objective, inputs)
