@@ -14,6 +14,7 @@ from support import close, compilations
 
 import estimax as ex
 from estimax.results.diagnostics import convergence
+from estimax.results.pareto import psis
 
 MEAN = ex.Model(
     lambda p, y: dist.Normal(p.mu, 2.0),
@@ -244,3 +245,26 @@ HURDLE = ex.Model(
 def test_a_logarithm_in_an_unused_branch(verb):
     posterior = verb(HURDLE, np.array([0, 0, 1.0, 2.0, 4.0, 8.0]))
     close([posterior.mean.m, posterior.sd.m], [1.5 * np.log(2), 0.5], 0.06)
+
+
+@pytest.mark.parametrize("draws", [100, 226, 1000, 4000])
+def test_pareto_smoothing_matches_arviz(draws):
+    rng = np.random.default_rng(0)
+    ratios = np.vstack(
+        [
+            rng.normal(size=(3, draws)) * [[0.01], [1], [8]],
+            rng.exponential(size=(2, draws)) * [[0.7], [-1]],
+            rng.normal(size=draws // 2).repeat(2),
+        ]
+    )
+    (weights, shapes), (expected, known) = psis(ratios), array_stats.psislw(-ratios)
+    close(shapes, known, 1e-8)
+    close(np.sort(weights), np.sort(expected), 1e-8)
+
+
+def test_pareto_smoothing_at_its_extremes():
+    ratios = np.zeros((2, 400))
+    ratios[1, 0] = 1e4
+    weights, shapes = psis(ratios)
+    close(np.exp(weights[0]), 1 / 400)
+    assert shapes.tolist() == [0, np.inf]

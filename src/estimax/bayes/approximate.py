@@ -25,7 +25,7 @@ from estimax.model.seeds import Seed, as_generator, as_key
 from estimax.model.sufficient import for_many_points
 from estimax.model.task import Request, Task
 from estimax.program.rules import repaired
-from estimax.results.diagnostics import psis
+from estimax.results.pareto import psis
 from estimax.results.posterior import Posterior
 from estimax.results.trust import MOST_PARETO_K, Checks, Trouble
 

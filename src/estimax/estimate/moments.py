@@ -215,7 +215,7 @@ def _match(task: Task, orders: Sequence[int] | None) -> MomentFit:
     u = next((each for each in tries if np.isfinite(miss(each)).all()), None)
     if u is None:
         raise ModelError("The model's moments of these orders do not exist near the MLE.")
-    u = optimize.least_squares(miss, 1.0 * u, xtol=1e-13, ftol=1e-13, gtol=1e-13).x
+    u = optimize.least_squares(miss, 1.0 * u, xtol=1e-10, ftol=1e-10, gtol=1e-12).x
     slopes, jacobian = (
         np.column_stack([(at(*u + h)[part] - at(*u - h)[part]) / 2e-5 for h in 1e-5 * np.eye(size)])
         for part in (0, 1)

@@ -10,6 +10,7 @@ from jax import Array
 
 from estimax.errors import ModelError, check_count
 from estimax.execute.devices import is_traced
+from estimax.execute.workers import fetched, in_parallel
 from estimax.information.design import check_values, design, resized, unfolded
 from estimax.model import columns, simulation
 from estimax.model.columns import ARRAY, SEPARATOR
@@ -146,5 +147,7 @@ def draw_data(task: Task, key: Array, count: int, first: int = 0) -> Inputs:
         return objective.kernel(_Draws(count, in_turn=False))(inputs, key, first)
     size = 1 if count == 1 else int(np.clip(2**16 // objective.size, 1, 256))
     kernel = objective.kernel(_Draws(size), "nested")
-    pieces = [kernel(inputs, key, np.int32(i)) for i in range(first, first + count, size)]
-    return {n: np.concatenate([np.asarray(p[n]) for p in pieces])[:count] for n in pieces[0]}
+    starts = np.arange(first, first + count, size, dtype=np.int32)
+    run = in_parallel if len(starts) > 1 else map
+    pieces = list(run(lambda start: jax.tree.map(fetched, kernel(inputs, key, start)), starts))
+    return {n: np.concatenate([piece[n] for piece in pieces])[:count] for n in pieces[0]}

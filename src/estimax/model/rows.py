@@ -92,7 +92,7 @@ class Rows:
         self.rest = loaded({n: values for n, values in arrays.items() if n not in self.source})
         self.length, self.single = len(arrays[objective.rows[0]]), single
         self.block, (rows, self.most) = block_of(objective, cost), _sizes(objective, cost)
-        least = -(-self.most // (8 * rows))  # blocks, or a job is not worth handing to a thread
+        least = -(-self.most // (4 * rows))  # blocks, or a job is not worth handing to a thread
         self.span = min(max(-(-self.length // (_LEAST_JOBS * rows)), least) * rows, self.most)
 
     def total(self, summand: Summand, at: Any, x: Any = None, brief: bool = False) -> np.ndarray:

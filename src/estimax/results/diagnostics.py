@@ -1,4 +1,4 @@
-"""Rank-normalised R-hat and effective sample sizes (Vehtari et al. 2021), and Pareto smoothing.
+"""Rank-normalised R-hat and effective sample sizes (Vehtari et al. 2021).
 
 ArviZ works these out one parameter at a time, and takes longer to import than a small model
 takes to sample. Here they are vectorised over any leading axes, and tested against it.
@@ -43,19 +43,6 @@ def effective_size(chains: np.ndarray) -> np.ndarray:
     ending = np.minimum(kept.sum(axis=-1, keepdims=True), pairs.shape[-1] - 1)
     time += np.maximum(np.take_along_axis(correlation[..., ::2], ending, axis=-1)[..., 0], 0)
     return count * length / np.maximum(time, 1 / np.log10(count * length))
-
-
-def psis(log_ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pareto-smoothed, normalised log weights along the last axis, and the tail's shape k."""
-    from arviz_stats.base import array_stats
-
-    ratios = log_ratios - np.max(log_ratios, axis=-1, keepdims=True)
-    even = np.min(ratios, axis=-1) > -1e-6  # no tail to fit, and no need to
-    weights, shape = np.full(ratios.shape, -np.log(ratios.shape[-1])), np.zeros(even.shape)
-    if not even.all():
-        with np.errstate(all="ignore"):  # ArviZ takes log-likelihoods, which are minus the ratios
-            weights[~even], shape[~even] = array_stats.psislw(-np.maximum(ratios[~even], -700))
-    return weights, shape
 
 
 def _normal_scores(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

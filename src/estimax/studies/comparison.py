@@ -13,8 +13,8 @@ from estimax.model.columns import describe
 from estimax.model.objective import WEIGHTS
 from estimax.model.task import Task
 from estimax.report.table import Table, Tabular
-from estimax.results.diagnostics import psis
 from estimax.results.fit import Fit
+from estimax.results.pareto import psis
 from estimax.results.posterior import Posterior
 from estimax.solve.status import is_valid
 from estimax.uncertainty.derived import check_result, pooled
