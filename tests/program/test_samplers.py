@@ -22,11 +22,12 @@ CASES = [
     (fam.student_t(), {"loc": 0.0, "scale": 1.0, "df": 1.5}, stats.t(1.5)),
     *((fam.gamma(), {"shape": a, "scale": 2.0}, stats.gamma(a, 0, 2)) for a in (0.03, 0.9, 1, 1e6)),
     *((fam.beta(), {"a": a, "b": 3.0}, stats.beta(a, 3)) for a in (0.2, 40)),
-    *((fam.poisson(), {"rate": r}, stats.poisson(r)) for r in (0, 0.3, 29.9, 30, 400, 2.0**46)),
+    *((fam.poisson(), {"rate": r}, stats.poisson(r)) for r in (0, 0.3, 7, 29.9, 30, 99, 400)),
     *(
         (NUMPYRO_BINOMIAL, {"n": n, "q": q}, stats.binom(n, q))
         for n, q in [(1, 0.5), (12, 0), (12, 1), (59, 0.5), (60, 0.5), (900, 0.9), (10**9, 4e-8)]
     ),
+    (fam.poisson(), {"rate": 2.0**46}, stats.norm(2.0**46, 2.0**23)),  # its skew is 1e-7
     (fam.binomial(200), {"probability": 0.3}, stats.binom(200, 0.3)),
     (fam.negative_binomial(), {"mean": 40.0, "dispersion": 2.0}, stats.nbinom(0.5, 1 / 81)),
     *(
@@ -41,7 +42,7 @@ CASES = [
 
 
 def is_drawn_from(drawn, truth):
-    values = np.quantile(drawn, np.linspace(0, 1, 501), method="lower")
+    values = np.unique(np.r_[drawn - (drawn.dtype.kind == "i"), drawn])  # both sides of each step
     shares = np.searchsorted(np.sort(drawn), values, side="right") / len(drawn)
     return np.abs(shares - truth.cdf(values)).max() < 1.95 / np.sqrt(len(drawn))  # at 0.1%
 

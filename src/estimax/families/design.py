@@ -152,9 +152,8 @@ def _learn(formula: Any, raws: Mapping[str, Any]) -> Any:
 def _refuse_spoilt_numbers(name: str, found: Column) -> None:
     """One stray word, or a comma in each number, would give every value a level of its own."""
     labels = found.labels if found.text and found.labels else ()
-    if 2 * sum(bool(re.fullmatch(r"[-+−]?\d[\d.,\s]*", str(each))) for each in labels) > len(
-        labels
-    ):
+    numbers = [each for each in labels if re.fullmatch(r"[-+−]?\d[\d.,\s]*", str(each))]
+    if 2 * len(numbers) > len(labels):
         advice = f"If its values are levels, write C({name})."
         raise DataError(f"{columns.refuse_text(name, found)} {advice}")
 

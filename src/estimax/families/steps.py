@@ -10,7 +10,7 @@ from jax import Array
 from estimax.execute.chunks import floats
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
-from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.task import Task
 from estimax.program.derivatives import expand
 from estimax.program.flat import rewrite
@@ -59,7 +59,7 @@ def _numerical_step(
     objective: Objective, inputs: Inputs, estimate: Array, shares: Array, first: Array
 ) -> tuple[Array, Array, Array]:
     space, view = objective.space, objective.view(inputs)
-    counts = inputs.get(WEIGHTS, jnp.ones(objective.n_rows))
+    counts = objective.weights(inputs)
 
     def raw(p: Namespace, data: Inputs) -> Array:
         return log_parts(objective.model, p, objective.view(data))

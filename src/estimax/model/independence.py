@@ -27,9 +27,8 @@ def is_independent(objective: Objective, inputs: Inputs, strict: bool = False) -
     If `strict`, neither a user's word nor a log-density that is finite nowhere counts for it.
     """
     model = objective.model
-    if model.independent is not None and not (
-        strict and model.independent and type(model) is Model
-    ):
+    doubted = strict and model.independent and type(model) is Model
+    if model.independent is not None and not doubted:
         return model.independent
     if objective.n_terms != objective.n_rows or not objective.rows:
         return False
@@ -43,8 +42,10 @@ def is_independent(objective: Objective, inputs: Inputs, strict: bool = False) -
         telling = True
         with suppress(TypeError, ValueError, IndexError):  # it cannot take fewer rows at all
             answer, telling = _probe(objective, inputs, copies)
-        if answer is None or not telling:
-            return not strict if answer is None else answer
+        if answer is None:
+            return not strict
+        if not telling:
+            return answer
         answers.append(answer)
     return answers[0]
 

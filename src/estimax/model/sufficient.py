@@ -45,8 +45,7 @@ def separated(
 ) -> Separated:
     """The features do not depend on `p`, so it is needed only for the coefficients."""
     p = objective.space.entries.split(inputs[GIVEN]) if p is None else p
-    weights = inputs.get(WEIGHTS, jnp.ones(objective.n_terms))
-    return separate(objective.terms, p, objective.data(inputs), weights, centres)
+    return separate(objective.terms, p, objective.data(inputs), objective.weights(inputs), centres)
 
 
 def statistics(objective: Objective, inputs: Inputs, centres: Centres = None) -> Array:

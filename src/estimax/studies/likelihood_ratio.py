@@ -159,9 +159,10 @@ def _is_singular(task: Task, at: np.ndarray) -> bool:
     if not np.isfinite(matrix).all():
         return False
     sizes = np.sqrt(np.abs(matrix.diagonal()))
-    if not (sizes.all() and _has_scores(task.objective)):
-        return not sizes.all()
-    return bool(np.linalg.eigvalsh(matrix / sizes / sizes[:, None])[0] < 1e-13)
+    if not sizes.all():
+        return True
+    correlations = matrix / sizes / sizes[:, None]
+    return _has_scores(task.objective) and bool(np.linalg.eigvalsh(correlations)[0] < 1e-13)
 
 
 def _has_scores(objective: Objective) -> bool:
