@@ -92,7 +92,7 @@ def peer_outcomes(problem):
                 x, cov, success = peer(*functions, np.array(objective.start(inputs)))
             jacobian = np.asarray(jax.jacfwd(declared)(x))
             errors = np.sqrt(np.diag(jacobian @ cov @ jacobian.T))
-        except (np.linalg.LinAlgError, ValueError, RuntimeError, TypeError):
+        except np.linalg.LinAlgError, ValueError, RuntimeError, TypeError:
             yield name, "flagged"
             continue
         warned = any(issubclass(each.category, UserWarning) for each in caught)

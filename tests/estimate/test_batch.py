@@ -6,7 +6,6 @@ import threading
 import time
 import tracemalloc
 
-import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -106,15 +105,18 @@ def test_dropping_and_weights_in_a_batch():
     is_exact(ex.mle(NORMAL, gaps, batch=True, missing="drop"), [y[y == y] for y in gaps])
     counts = RNG.integers(3, size=(6, 20))
     fits = ex.mle(NORMAL, YS[:6], batch=True, frequency_weights=counts)
-    is_exact(fits, list(map(np.repeat, YS[:6], counts)))
+    is_exact(fits, list(map(np.repeat, YS[:6], counts, strict=True)))
 
 
 def test_lazy_and_device_inputs(tmp_path):
     np.save(tmp_path / "y.npy", YS)
-    with h5py.File(tmp_path / "y.h5", "w") as file:
-        lazy = [np.load(tmp_path / "y.npy", mmap_mode="r"), file.create_dataset("y", data=YS)]
-        for data in (*lazy, zarr.array(YS), jnp.asarray(YS)):
-            is_exact(ex.mle(NORMAL, data, batch=True), YS)
+    for data in (np.load(tmp_path / "y.npy", mmap_mode="r"), zarr.array(YS), jnp.asarray(YS)):
+        is_exact(ex.mle(NORMAL, data, batch=True), YS)
+
+
+def test_hdf5_input(tmp_path):
+    with pytest.importorskip("h5py").File(tmp_path / "y.h5", "w") as file:
+        is_exact(ex.mle(NORMAL, file.create_dataset("y", data=YS), batch=True), YS)
 
 
 def test_single_precision_says_when_it_was_not_enough():
@@ -267,7 +269,7 @@ assert np.allclose(fits.params.beta[-1], np.linalg.lstsq(X[-1], y[-1])[0])
     subprocess.run([sys.executable, "-c", code], check=True, timeout=200)
 
 
-def test_stacks_of_matrices_are_factorised_one_at_a_time():
+def test_stacks_of_matrices_are_factorised():
     def total(stack):
         solved = jnp.linalg.solve(stack, jnp.linalg.cholesky(stack))
         return jax.lax.fori_loop(

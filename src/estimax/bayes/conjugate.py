@@ -151,7 +151,7 @@ class Conjugate(Tabular):
         """The NumPyro distribution of one more observation."""
         return self._belief.predictive()
 
-    def update(self, data: Any) -> "Conjugate":
+    def update(self, data: Any) -> Conjugate:
         """The posterior after these observations too."""
         column = columns.read(columns.ARRAY, data)
         if column.text:  # codes by sorted label would change their meaning between updates

@@ -8,9 +8,8 @@ import jax
 
 from estimax.execute.devices import on_cpu
 from estimax.execute.fuse import fused
-from estimax.execute.lapack import unstacked
 
-Purpose = Literal["once", "nested", "latency", "throughput", "large"]
+type Purpose = Literal["once", "nested", "latency", "throughput", "large"]
 
 # On a CPU, XLA's own fused loops beat its library calls for arrays that fit in cache, and it
 # holds back from 512-bit vectors unless asked.
@@ -19,10 +18,8 @@ _FUSED: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
 }
-# The older code generator, where JAX still has it, takes half the time but writes slower loops.
-_SOON = _FUSED | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})
 # Two passes copy a loop's body to analyse it. With nested loops that is most of the compile time.
-_NESTED = _SOON | {
+_NESTED = _FUSED | {
     "xla_disable_hlo_passes": (
         "tree_reduction_rewriter,while-loop-invariant-code-motion,simplify-while-loops"
     )
@@ -30,7 +27,7 @@ _NESTED = _SOON | {
 _CPU_OPTIONS: dict[Purpose, dict[str, Any]] = {
     "once": {**_NESTED, "xla_backend_optimization_level": 0},
     "nested": {**_NESTED, "xla_backend_optimization_level": 1},
-    "latency": _SOON,
+    "latency": _FUSED,
     "throughput": {**_FUSED, "xla_backend_optimization_level": 1},  # as fast, and sooner
     "large": {"xla_cpu_prefer_vector_width": 512},
 }
@@ -46,7 +43,7 @@ def compiled(function: Callable[..., Any], purpose: Purpose) -> Callable[..., An
 
     def exact(*args: Any) -> Any:
         with jax.default_matmul_precision("highest"):  # else GPUs round float32 products further
-            return (unstacked(witnessed) if on_cpu() else witnessed)(*args)
+            return witnessed(*args)
 
     jitted = jax.jit(exact, compiler_options=_CPU_OPTIONS[purpose] if on_cpu() else None)
     lock, ready = threading.Lock(), threading.Event()

@@ -7,15 +7,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
 from estimax.execute.devices import on_cpu
-
-T = TypeVar("T")
 
 
 def _cores() -> int:
@@ -39,7 +37,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(worker_count(), thread_name_prefix="estimax")
 
 
-def in_parallel(function: Callable[[Any], T], jobs: Iterable[Any]) -> Iterator[T]:
+def in_parallel[T](function: Callable[[Any], T], jobs: Iterable[Any]) -> Iterator[T]:
     """`map`, on threads that take the devices in turn. Compiled calls release the GIL."""
     devices = jax.local_devices()
 

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,10 +18,8 @@ from estimax.model.parameters import Parameter
 from estimax.model.simulation import sampler
 from estimax.model.task import Request, bind, outline
 
-P = ParamSpec("P")
-T = TypeVar("T")
-Observed = str | bool
-Kinds = dict[str, Parameter]
+type Observed = str | bool
+type Kinds = dict[str, Parameter]
 
 _MOST_REMEMBERED = 32  # models for each function; the oldest goes first, with its compiled code
 
@@ -78,7 +76,7 @@ class Family(Model):
         return replaced
 
 
-def remembered(build: Callable[P, T]) -> Callable[P, T]:
+def remembered[**P, T](build: Callable[P, T]) -> Callable[P, T]:
     """Return the same model for the same arguments, since compiled code lives on the model."""
     known: dict[Hashable, T] = {}
 

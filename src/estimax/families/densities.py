@@ -16,7 +16,7 @@ from estimax.errors import DataError
 from estimax.program.rules import SHIFT, polynomial, stirling_tail
 from estimax.solve.whiten import eliminate
 
-SMALL_MATRIX = 16  # up to this size `eliminate` avoids LAPACK, whose batches can deadlock
+SMALL_MATRIX = 16  # up to this size `eliminate` is faster than LAPACK
 _MOST_UNROLLED = 4  # a few columns vectorise far better one by one than as a thin matrix
 
 

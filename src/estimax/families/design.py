@@ -16,7 +16,7 @@ from estimax.errors import DataError, ModelError, check_count, listed, optional,
 from estimax.model import columns
 from estimax.model.columns import ARRAY, Column
 
-Predictors = str | Sequence[str] | int
+type Predictors = str | Sequence[str] | int
 
 
 def raw_columns(data: Any) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from estimax.model.distributions import unwrapped
 from estimax.model.model import Model
 from estimax.model.quadrature import Panels, far, integrate
 
-Limit = float | str
+type Limit = float | str
 
 _UNLIMITED = 1e300
 
@@ -85,7 +85,7 @@ class Truncated(_Limited):
             return search()
         try:
             found = unwrapped(self.base).icdf(jnp.minimum(below + q * mass, 1 - 1e-16))
-        except (NotImplementedError, ImportError):
+        except NotImplementedError, ImportError:
             return search()
         found = jax.lax.stop_gradient(jnp.clip(found, self.low, self.high))
         return jax.lax.cond(jnp.all(mass > 1e12 * jnp.finfo(mass.dtype).eps), lambda: found, search)

@@ -17,7 +17,7 @@ from estimax.families.densities import SMALL_MATRIX
 from estimax.solve.newton import choose
 from estimax.solve.whiten import eliminate
 
-LogJoint = Callable[[Array], Array]
+type LogJoint = Callable[[Array], Array]
 
 _STEPS = 200
 

@@ -39,7 +39,7 @@ from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval, Parameter, Positive, Real, Simplex
 
-Function = Callable[[Any, Any], Array]
+type Function = Callable[[Any, Any], Array]
 
 
 @dataclass(frozen=True)

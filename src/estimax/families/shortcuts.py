@@ -35,7 +35,7 @@ def _about_median(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     y[low:].partition(high - low)
     rows = np.r_[y[:low].mean(), y[low:high], y[high:].mean()]
     weights = np.r_[low, np.ones(high - low), len(y) - high]
-    return _unless_blurred(rows, len(y), np.ptp(rows)), weights
+    return _unless_blurred(rows, len(y), np.ptp(rows, keepdims=True)), weights
 
 
 def _unless_blurred(rows: np.ndarray, n: int, spread: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from estimax.errors import ModelError
 from estimax.families import densities
 from estimax.model.distributions import bounds, log_prob, unwrapped
 
-Tails = tuple[Array, Array]
+type Tails = tuple[Array, Array]
 
 
 def safe_log(x: Array) -> Array:

@@ -17,7 +17,7 @@ from jax.scipy import special
 from estimax.program.flat import rewrite
 from estimax.program.rules import QUICK_TO_COMPILE
 
-Features = Callable[[Any, Any], Array]
+type Features = Callable[[Any, Any], Array]
 
 
 def features_of(distribution: Any) -> Features | None:

@@ -21,7 +21,7 @@ from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, loaded
 from estimax.model.simulation import observed_column
 from estimax.model.task import Part, Request, Task, bind, labels_of, outline, read_arrays
 
-Fixed = Mapping[str, Any] | Sequence[str] | str | None
+type Fixed = Mapping[str, Any] | Sequence[str] | str | None
 
 _STAND_IN = 2.0  # for values not yet observed: whole, like an index, but not taken for a flag
 
@@ -143,7 +143,7 @@ _ABSENT = object()
 def _prepared(model: Model, data: Any) -> dict[str, Any]:
     try:
         return columns.split(model.prepare(data))
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         raws, name = columns.split(data), observed_column(model)
         if name in raws or name == ARRAY:
             raise

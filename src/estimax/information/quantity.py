@@ -16,7 +16,7 @@ from estimax.model.namespace import Namespace
 from estimax.model.tracing import explained
 from estimax.program.flat import Program
 
-Of = str | Sequence[str] | Callable[[Namespace], Any] | None
+type Of = str | Sequence[str] | Callable[[Namespace], Any] | None
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Formula:
         return self.constants, self.recipe
 
     @classmethod
-    def tree_unflatten(cls, recipe: _Recipe | None, constants: Sequence[Any]) -> "Formula":
+    def tree_unflatten(cls, recipe: _Recipe | None, constants: Sequence[Any]) -> Formula:
         return cls(recipe, constants)
 
 
@@ -117,7 +117,7 @@ def _traced(function: Callable[[Namespace], Any], entries: Entries) -> Quantity:
         named = found if isinstance(found, Mapping) else {name: found}
         try:
             arrays = {str(key): jnp.asarray(named[key], float) for key in named}
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             arrays = {}
         if not arrays or any(named[key] is None for key in named):
             raise ModelError("A function of p must return an array, or a mapping of arrays.")

@@ -132,19 +132,18 @@ class _Draws:
     """Each data set has a key of its own, so it does not depend on how many are drawn."""
 
     count: int
-    in_turn: bool = True
 
     def __call__(self, objective: Objective, inputs: Inputs, key: Array, first: Array) -> Inputs:
         draw = simulation.sampler(objective, objective.model.entries.split(inputs[GIVEN]), inputs)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + np.arange(self.count))
-        return simulation.each_draw(draw, keys) if self.in_turn else jax.vmap(draw)(keys)
+        return simulation.each_draw(draw, keys)
 
 
 def draw_data(task: Task, key: Array, count: int, first: int = 0) -> Inputs:
     """The random columns of `count` data sets, numbered from `first`."""
     objective, inputs = task.objective, task.inputs()
-    if is_traced():  # in a loop, JAX before 0.12 loses a draw's second derivative
-        return objective.kernel(_Draws(count, in_turn=False))(inputs, key, first)
+    if is_traced():
+        return objective.kernel(_Draws(count))(inputs, key, first)
     size = 1 if count == 1 else int(np.clip(2**16 // objective.size, 1, 256))
     kernel = objective.kernel(_Draws(size), "nested")
     starts = np.arange(first, first + count, size, dtype=np.int32)

@@ -14,7 +14,7 @@ from estimax.model import columns
 from estimax.model.columns import ARRAY, SEPARATOR, Column, describe
 from estimax.model.tracing import explained
 
-Layout = tuple[tuple[str, type], ...]
+type Layout = tuple[tuple[str, type], ...]
 """The columns in use, each with `float`, or `int` or `bool` if the model cannot take floats."""
 
 _TRACE_ERRORS = (TypeError, ValueError, IndexError, AssertionError, AttributeError)
@@ -143,7 +143,7 @@ def blaming_shapes(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[None]:
     """Turn JAX's complaint about shapes into one that names the columns."""
     try:
         yield
-    except (ModelError, DataError):
+    except ModelError, DataError:
         raise
     except (TypeError, ValueError, IndexError) as error:
         if not re.search("shape|broadcast|dimension|indices|axis", str(error), re.IGNORECASE):

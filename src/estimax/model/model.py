@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,6 @@ from estimax.model.layout import Layout, discover, present
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter
 from estimax.model.priors import Prior, Priors
-
-T = TypeVar("T")
 
 
 class Shortcuts(NamedTuple):
@@ -65,7 +63,7 @@ class Model:
     stochastic: bool
     entries: Entries
     prior: Prior
-    inner: "Model | None" = None  # of one plain observation, if this is built on such a model
+    inner: Model | None = None  # of one plain observation, if this is built on such a model
     shortcuts: Shortcuts | None
     _memo: dict[Hashable, Any]
 
@@ -129,7 +127,7 @@ class Model:
         """The log-likelihood plus the log-prior."""
         return self.log_likelihood(params, data) + self.log_prior(params)
 
-    def replace(self, **changes: Any) -> "Model":
+    def replace(self, **changes: Any) -> Model:
         """A copy with some arguments changed, as in `model.replace(priors={...})`."""
         names = "log_density params priors observed simulate support independent".split()
         copy = object.__new__(type(self))
@@ -204,7 +202,7 @@ class Model:
         layout = self.layout(raws, lambda _: False)
         return layout, columns.read_all(raws, dict(layout), labels)
 
-    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+    def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
         """Whatever is traced or compiled for a model lives here, and so goes when it goes."""
         if key not in self._memo:
             self._memo[key] = build()

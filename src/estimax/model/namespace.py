@@ -40,5 +40,5 @@ class Namespace(Mapping[str, Any]):
         return list(vars(self).values()), tuple(self)
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], values: list[Any]) -> "Namespace":
+    def tree_unflatten(cls, names: tuple[str, ...], values: list[Any]) -> Namespace:
         return cls(dict(zip(names, values, strict=True)))

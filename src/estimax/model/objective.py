@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,7 @@ from estimax.model.tracing import explained
 from estimax.program.flat import Program, rewrite
 from estimax.program.special import DIFFERENCED, STAND_INS
 
-T = TypeVar("T")
-Inputs = dict[str, Any]
+type Inputs = dict[str, Any]
 """Everything that is not compiled in: float columns by name, and the entries below."""
 GIVEN, WEIGHTS, KEY = "<given>", "<weights>", "<key>"
 
@@ -70,7 +69,7 @@ def _may_count(program: Program, rows: int) -> bool:
     )
 
 
-def objective_for(model: Model, form: Form) -> "Objective":
+def objective_for(model: Model, form: Form) -> Objective:
     return model.cached(form, lambda: Objective(model, form))
 
 
@@ -222,15 +221,15 @@ class Objective:
         """`vmap` of something that evaluates the model, in pieces that bound its memory."""
         return jax.lax.map(function, points, batch_size=int(np.clip(2**17 // self.size, 1, 100)))
 
-    def variant(self, **changes: Any) -> "Objective":
+    def variant(self, **changes: Any) -> Objective:
         return objective_for(self.model, self.form._replace(**changes))
 
-    def with_rows(self, count: int, **changes: Any) -> "Objective":
+    def with_rows(self, count: int, **changes: Any) -> Objective:
         """The same objective for data with another number of rows."""
         shapes = ((count, *s[1:]) if name in self.rows else s for name, s in self.shapes.items())
         return self.variant(shapes=tuple(shapes), **changes)
 
-    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+    def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
         return self.model.cached((self.form, key), build)
 
     def kernel(self, function: Callable[..., Any], purpose: Purpose = "latency") -> Any:

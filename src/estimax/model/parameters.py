@@ -13,7 +13,7 @@ from numpyro.distributions import biject_to, constraints
 
 from estimax.errors import ModelError, check_count
 
-Shape = int | Sequence[int] | None
+type Shape = int | Sequence[int] | None
 
 
 class Parameter:
@@ -68,7 +68,7 @@ class Parameter:
         """Whether each free coordinate is logarithmic, and whether each end is a finite bound."""
         raise NotImplementedError
 
-    def at(self, p: Any) -> "Parameter":
+    def at(self, p: Any) -> Parameter:
         """This kind, given the values `p` of the other parameters."""
         return self
 
@@ -94,7 +94,7 @@ def as_numbers(value: Any) -> Any:
         return jnp.asarray(value, float)
     try:
         return np.asarray(value, float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ModelError(f"Expected a number or an array of numbers, not {value!r}.") from None
 
 
@@ -120,11 +120,11 @@ class Interval(Parameter):
             raise ModelError(f"The range from {low} to {high} is empty: low must be below high.")
         if any(np.ptp(1 * np.isfinite(end)) for end in (self.low, self.high)):
             raise ModelError("A bound must be finite for all entries or none. Split the parameter.")
-        self._below, self._above = np.isfinite(self.low).all(), np.isfinite(self.high).all()
+        self._below, self._above = (bool(np.isfinite(e).all()) for e in (self.low, self.high))
         self._from_zero = not self.low.any()
         self.range = f"a finite value from {self.low} to {self.high}"
 
-    def within(self, low: Any, high: Any) -> "Interval":
+    def within(self, low: Any, high: Any) -> Interval:
         narrowed = copy.copy(self)
         narrowed._set_bounds(np.maximum(self.low, low), np.minimum(self.high, high))
         if isinstance(self.init, np.ndarray) and not narrowed.contains(self.init).all():
@@ -136,13 +136,13 @@ class Interval(Parameter):
 
     def moving(
         self, limits: Callable[[Any], tuple[Any, Any]], below: bool, above: bool
-    ) -> "Interval":
+    ) -> Interval:
         """Narrowed further by `limits(p)`, which is finite `below` and `above` as these say."""
         kind = copy.copy(self)
         kind.limits, kind._below, kind._above = limits, self._below or below, self._above or above
         return kind
 
-    def at(self, p: Any) -> "Interval":
+    def at(self, p: Any) -> Interval:
         if self.limits is None:
             return self
         kind: Any = copy.copy(self)
@@ -153,7 +153,7 @@ class Interval(Parameter):
 
     def constrain(self, u: Array) -> Array:
         if self._below and self._above:  # exact at both ends
-            return self.high * jax.nn.sigmoid(u) + self.low * jax.nn.sigmoid(-u)
+            return jax.nn.sigmoid(u) * self.high + jax.nn.sigmoid(-u) * self.low
         if self._below:
             return jnp.exp(u) if self._from_zero else jnp.exp(u) + self.low
         return self.high - jnp.exp(u) if self._above else u

@@ -19,7 +19,7 @@ from estimax.model.namespace import Namespace
 from estimax.model.parameters import Correlation, Covariance, Interval, Ordered, Parameter, Simplex
 from estimax.model.tracing import explained
 
-Priors = Mapping[str, Any] | Callable[[Any], Any] | None
+type Priors = Mapping[str, Any] | Callable[[Any], Any] | None
 
 _STRUCTURED = {
     Simplex: constraints.simplex,

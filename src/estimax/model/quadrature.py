@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-LogDensity = Callable[[Array], Array]
+type LogDensity = Callable[[Array], Array]
 
 _GAUSS = np.polynomial.legendre.leggauss(8)
 # A second rule to check the first. It includes the ends, so it sees any jump.

@@ -24,7 +24,7 @@ from estimax.model.task import Task
 from estimax.program.flat import rewrite
 from estimax.program.rules import FAST
 
-Summand = Callable[[Objective, Array, Inputs], Array]
+type Summand = Callable[[Objective, Array, Inputs], Array]
 
 _LEAST_ROWS = 100_000  # or a tenth as many, if they are wide
 _LEAST_JOBS = 8  # not the number of workers, on which the rounding should not depend

@@ -8,7 +8,7 @@ import numpy as np
 
 from estimax.errors import ModelError
 
-Seed = int | jax.Array
+type Seed = int | jax.Array
 
 
 def as_key(seed: Any) -> jax.Array:

@@ -23,8 +23,8 @@ from estimax.model.tracing import explained
 from estimax.program.flat import Program, rewrite
 from estimax.program.samplers import SAMPLERS
 
-Route = Literal["distribution", "support", "simulate"]
-Sampler = Callable[[Array], Inputs]
+type Route = Literal["distribution", "support", "simulate"]
+type Sampler = Callable[[Array], Inputs]
 
 
 def observed_column(model: Model) -> str:

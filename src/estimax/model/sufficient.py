@@ -13,7 +13,7 @@ from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
 from estimax.program.sums import InseparableError, Separated, separate
 
-Centres = Sequence[Array] | Array | None
+type Centres = Sequence[Array] | Array | None
 
 _LEAST_ROWS = 64  # fewer are not worth the time that looking takes
 

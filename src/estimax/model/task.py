@@ -119,7 +119,7 @@ class Task:
             for name in self.objective.shapes
         }
 
-    def changed(self, given: Any = None, **form: Any) -> "Task":
+    def changed(self, given: Any = None, **form: Any) -> Task:
         """The same data with other starting or fixed values, or another target."""
         parts = []
         for objective, own, shared, members in self.parts:
@@ -132,7 +132,7 @@ class Task:
             parts.append(Part(objective, own, shared, members))
         return replace(self, parts=tuple(parts))
 
-    def member(self, index: int) -> "Task":
+    def member(self, index: int) -> Task:
         """One member of a batch as a task of its own, without any padding."""
         for objective, own, shared, members in self.parts:
             for place in np.flatnonzero(members == index).tolist():

@@ -11,7 +11,7 @@ from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 from estimax.program import sharing, thresholds
 from estimax.program.steps import CUSTOM_CALLS, Step, name_of, names_in
 
-Rules = Mapping[str, Callable[..., Any]]
+type Rules = Mapping[str, Callable[..., Any]]
 """Replacements by name: of a primitive, or of a library's function, as in "xlogy()". A rule may
 decline by returning `NotImplemented`."""
 

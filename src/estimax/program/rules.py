@@ -141,7 +141,7 @@ def _constant_slice(
 ) -> Any:
     if isinstance(a, jax.core.Tracer) or strides is not None:
         return NotImplemented
-    return np.asarray(a)[tuple(map(slice, start_indices, limit_indices))]
+    return np.asarray(a)[tuple(map(slice, start_indices, limit_indices, strict=True))]
 
 
 def _selection(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:

@@ -36,7 +36,7 @@ def grouped(steps: list[Step]) -> list[list[Step]]:
 def sums(arrays: list[Any], axes: Sequence[int]) -> Sequence[Any]:
     """The sum of each array, in one loop."""
     zeros = [np.zeros((), array.dtype) for array in arrays]
-    return lax.reduce(arrays, zeros, lambda a, b: list(map(lax.add, a, b)), axes)
+    return lax.reduce(arrays, zeros, lambda a, b: list(map(lax.add, a, b, strict=True)), axes)
 
 
 def _kind_of_sum(step: Step) -> Any:

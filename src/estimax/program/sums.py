@@ -44,7 +44,7 @@ class _Branch(NamedTuple):
     name: Hashable
 
 
-_Sum = dict[Hashable, _Product]  # by a name for the feature; `None` is the constant one
+type _Sum = dict[Hashable, _Product]  # by a name for the feature; `None` is the constant one
 
 
 class Separated(NamedTuple):

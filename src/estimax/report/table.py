@@ -27,7 +27,9 @@ class Table:
         rows = self._cells()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+            "  ".join(
+                [row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)]
+            ).rstrip()
             for row in rows
         ]
         rule = "-" * (sum(widths) + 2 * len(widths) - 2)

@@ -25,7 +25,7 @@ class Outline:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, task: Task, *notes: str) -> "Outline":
+    def of(cls, task: Task, *notes: str) -> Outline:
         objective = task.objective
         if task.dropped:
             rows = f"{task.dropped} row{'s' * (task.dropped > 1)}"
@@ -55,7 +55,7 @@ class Source:
     fetch: Callable[[], Task] | None = None
 
     @classmethod
-    def of(cls, task: Task) -> "Source":
+    def of(cls, task: Task) -> Source:
         before = _fingerprint(task)
 
         def fetch() -> Task:
@@ -68,14 +68,14 @@ class Source:
 
         return cls(task.request, task.labels, task.groups, task.model, fetch)
 
-    def member(self, index: int) -> "Source":
+    def member(self, index: int) -> Source:
         fetch, request = self.fetch, self.request
         request = request and request._replace(batch=False, by=None)
         return replace(
             self, request=request, groups={}, fetch=fetch and cache(lambda: fetch().member(index))
         )
 
-    def members(self, chosen: Any) -> "Source":
+    def members(self, chosen: Any) -> Source:
         groups = {name: keys[chosen] for name, keys in self.groups.items()}
         return replace(self, groups=groups, fetch=None)
 

@@ -53,7 +53,7 @@ class Report(NamedTuple):
         return 4 + 2 * size + objective.space.size + size**2
 
     @classmethod
-    def unpacked(cls, rows: np.ndarray, objective: Objective) -> "Report":
+    def unpacked(cls, rows: np.ndarray, objective: Objective) -> Report:
         size = objective.model.entries.size
         flags, x, cov = 4 + size, 4 + 2 * size, 4 + 2 * size + objective.space.size
         return cls(
@@ -83,8 +83,8 @@ class Fit(Tabular):
     outline: Outline
     cov_kind: str
     source: Source
-    modes: tuple["Fit", ...] = ()
-    deferred: Callable[["Fit"], Any] | None = None  # computes an empty `report.cov`
+    modes: tuple[Fit, ...] = ()
+    deferred: Callable[[Fit], Any] | None = None  # computes an empty `report.cov`
 
     @cached_property
     def params(self) -> Namespace:
@@ -210,10 +210,10 @@ class Fit(Tabular):
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Iterator["Fit"]:
+    def __iter__(self) -> Iterator[Fit]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, index: Any) -> "Fit":
+    def __getitem__(self, index: Any) -> Fit:
         """One member of a batch; or several, by a slice, a mask or an array of positions."""
         count = len(self)
         if isinstance(index, slice) or np.ndim(index):
@@ -294,7 +294,7 @@ class Fit(Tabular):
         return self.report, (self.outline, self.cov_kind, self.source.model)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> "Fit":
+    def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> Fit:
         outline, cov_kind, model = static
         return cls(Report(*leaves), outline, cov_kind, Source(model=model))
 

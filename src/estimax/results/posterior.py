@@ -123,7 +123,7 @@ class Posterior(Tabular):
             raise ModelError(f"{purpose} is for one posterior. Pick one with posteriors[i].")
 
     def to_arviz(self, *, log_likelihood: bool = True) -> Any:
-        """Draws, sample statistics and the pointwise log-likelihood, for ArviZ 0.23 or 1.x."""
+        """Draws, sample statistics and the pointwise log-likelihood, for ArviZ."""
         self.require_one("to_arviz")
         arviz = optional("arviz", "arviz")
         groups = {"posterior": {name: self.draws[name] for name in self.draws}}
@@ -136,8 +136,6 @@ class Posterior(Tabular):
                 values = task.arrays[ARRAY if observed is True else observed]
                 groups["observed_data"] = {name: np.asarray(values)}
         axes = {"{}_dim_{}".format(*at): list(names) for at, names in self.outline.entries.levels}
-        if arviz.__version__ < "1":
-            return arviz.from_dict(**groups, coords=axes)
         return arviz.from_dict(groups, coords=axes)
 
     def __len__(self) -> int:
@@ -148,10 +146,10 @@ class Posterior(Tabular):
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Iterator["Posterior"]:
+    def __iter__(self) -> Iterator[Posterior]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, index: int) -> "Posterior":
+    def __getitem__(self, index: int) -> Posterior:
         """One member of a batch."""
         index = range(len(self))[operator.index(index)]
         member = jax.tree.map(lambda array: array[index], self)
@@ -210,7 +208,7 @@ class Posterior(Tabular):
         )
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> "Posterior":
+    def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> Posterior:
         samples, stats, checks = leaves
         method, outline, model = static
         return cls(samples, stats, checks, method, outline, Source(model=model))

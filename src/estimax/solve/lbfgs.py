@@ -12,7 +12,7 @@ from estimax.solve import newton
 from estimax.solve.status import Ends, Reason, Solution
 from estimax.solve.terrain import coarseness, finite_or_worst
 
-Function = Callable[[Array], Array]
+type Function = Callable[[Array], Array]
 
 _ROUNDS, _STEPS = 8, 2500
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-# Up to this size a plain loop beats LAPACK under `vmap`, whose batches can also deadlock.
+# Up to this size a plain loop beats LAPACK under `vmap`.
 _SMALL = 16
 
 

@@ -22,7 +22,7 @@ from estimax.solve.status import is_valid
 from estimax.studies.replicates import refit
 from estimax.uncertainty.intervals import fit_limits
 
-Estimator = str | Model | Callable[[Any], Any]
+type Estimator = str | Model | Callable[[Any], Any]
 
 
 class Estimates(NamedTuple):
@@ -34,7 +34,7 @@ class Estimates(NamedTuple):
     reasons: np.ndarray  # of the fits that failed
 
     @classmethod
-    def joined(cls, blocks: Sequence["Estimates"]) -> "Estimates":
+    def joined(cls, blocks: Sequence[Estimates]) -> Estimates:
         values, covered, given, reasons = zip(*blocks, strict=True)
         whole = None if covered[0] is None else np.concatenate(covered)
         return cls(np.concatenate(values), whole, np.any(given, axis=0), np.concatenate(reasons))

@@ -26,7 +26,7 @@ from estimax.uncertainty.derived import two_sided
 from estimax.uncertainty.intervals import Limits
 from estimax.uncertainty.sandwich import cluster_codes
 
-Variants = Callable[[int, int], Inputs]
+type Variants = Callable[[int, int], Inputs]
 _MOST_LEFT_OUT, _GROUPS = 1000, 200  # beyond that many units, the jackknife leaves out groups
 
 

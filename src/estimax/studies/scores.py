@@ -9,7 +9,7 @@ MEASURES = (
     *("bias", "variance", "mse", "efficiency", "relative_efficiency", "within"),
     *("skewness", "kurtosis", "normal_distance", "coverage"),
 )
-Score = tuple[Any, Any]
+type Score = tuple[Any, Any]
 
 
 def score(

@@ -106,7 +106,7 @@ class Study(Tabular):
         found = {name: values[self._given] for name, values in self._columns().items()}
         columns = {name: found[name] for name in ("estimator", "n", "quantity")}
         for name in _PRINTED:
-            columns[name] = list(map(_with_error, found[name], found[f"{name}_error"]))
+            columns[name] = list(map(_with_error, found[name], found[f"{name}_error"], strict=True))
         note = "Brackets hold the Monte Carlo error of the last digits. to_frame() has more scores."
         title = f"Study of {self.estimates.shape[2]:,} replications"
         return Table(title, columns | {"failed": found["failed"]}, [note, self.message])

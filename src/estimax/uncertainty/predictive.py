@@ -27,7 +27,7 @@ from estimax.program.flat import rewrite
 from estimax.program.rules import FAST
 from estimax.solve.newton import off_round_numbers
 
-Feature = Callable[[Objective, Namespace, Inputs], Array]
+type Feature = Callable[[Objective, Namespace, Inputs], Array]
 _MOST_TRIES = 10_000  # for a draw from a prior to land in the parameter's range
 
 

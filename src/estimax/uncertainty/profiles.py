@@ -266,7 +266,7 @@ def _trouble(fit: Fit, end: End, names: list[str]) -> str:
         return f"{len(members):,} of {len(fit):,} profiles failed. In member {members[0]}: {first}"
     if (end.outcome == walk.HIGHER).any():
         best = np.nanargmin(end.drop)
-        at = listed(map("{}={:.6g}".format, fit.names, end.entries[best]), 12)
+        at = listed(map("{}={:.6g}".format, fit.names, end.entries[best], strict=True), 12)
         return (
             f"The profile found a better optimum, higher by at least {-end.drop[best]:.3g}, at "
             f"{at}. The fit is a local maximum: refit with that init=, or with starts=20."

@@ -27,8 +27,8 @@ WALKING, CROSSED, AT_LIMIT, BLOCKED, OPEN, HIGHER, FAILED = range(7)
 _MOST_STRIDES = 60
 _SIDEWAYS = 1e4  # the stiffness that keeps a contour's ray straight
 
-Spring = Callable[[Array], Array]
-Climb = Callable[[Spring, Array, Array], tuple[Array, Array, Array]]  # the last: a tolerance
+type Spring = Callable[[Array], Array]
+type Climb = Callable[[Spring, Array, Array], tuple[Array, Array, Array]]  # the last: a tolerance
 
 
 class Ray(NamedTuple):
@@ -53,7 +53,7 @@ class End(NamedTuple):
     entries: Any  # all the parameters there
 
     @classmethod
-    def of(cls, rows: np.ndarray) -> "End":
+    def of(cls, rows: np.ndarray) -> End:
         return cls(rows[..., 0], rows[..., 1], rows[..., 2], rows[..., 3:])
 
 
