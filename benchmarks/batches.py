@@ -47,7 +47,7 @@ def vmapped(solve, data, size):
 def agreement(fits, estimates):
     """The share of OK fits on which a peer is within a twentieth of a standard error."""
     count = len(estimates)
-    near = np.abs(estimates - fits.report.estimate[:count]) < 0.05 * fits.errors[:count]
+    near = np.abs(estimates - fits.optimum.estimate[:count]) < 0.05 * fits.errors[:count]
     return near.all(axis=1)[fits.ok[:count]].mean()
 
 

@@ -108,7 +108,9 @@ def peer_outcomes(problem):
 def own_outcome(problem):
     fit = ex.mle(problem.model, problem.data, init=problem.init)
     if fit.status in (ex.Status.OK, ex.Status.AT_BOUNDARY, ex.Status.NOT_SMOOTH):
-        right = hard_problems.is_right(problem, fit.report.estimate, fit.errors, fit.log_likelihood)
+        right = hard_problems.is_right(
+            problem, fit.optimum.estimate, fit.errors, fit.log_likelihood
+        )
         if not right or fit.status != problem.status:
             return "wrong"
     return "right" if fit.ok else "flagged"

@@ -7,7 +7,7 @@ import time
 
 import jax
 
-from estimax.execute.workers import worker_count
+from estimax.parallel.chunks import worker_count
 
 
 def seconds(function):

@@ -106,7 +106,7 @@ def main():
         (ours, theirs), (fit, answer) = race(
             lambda m=model, d=data: [ex.mle(m, d)], peer, repeats=3
         )
-        gap = np.max(np.abs(fit[0].report.estimate - answer[0]) / fit[0].errors)
+        gap = np.max(np.abs(fit[0].optimum.estimate - answer[0]) / fit[0].errors)
         row(name, peer_name, ours, theirs, theirs / ours, float(gap))
 
 

@@ -13,8 +13,8 @@ from workloads import GAMMA, LOGISTIC, SPOT, STUDENT
 
 import estimax as ex
 from estimax.solve import newton
+from estimax.solve.linalg import invert
 from estimax.solve.status import Solution
-from estimax.solve.whiten import invert
 
 
 def extra_memory(function):
@@ -29,7 +29,7 @@ def extra_memory(function):
     threading.Thread(target=watch).start()
     fit = function()
     done.set()
-    return (max(samples) - samples[0] - sum(array.nbytes for array in fit.report)) / 1e9
+    return (max(samples) - samples[0] - sum(array.nbytes for array in fit.optimum)) / 1e9
 
 
 def growth(rng):

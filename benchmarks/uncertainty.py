@@ -105,12 +105,12 @@ def heavy_tails():
 
 
 def profiled(name, fit, cost, limits):
-    peer = peers.minuit(cost, fit.report.estimate, limits)
+    peer = peers.minuit(cost, fit.optimum.estimate, limits)
 
     ours = partial(ex.interval, fit)
     first = seconds(ours)[0]
     (repeat, theirs), (ends, _) = race(ours, partial(peer.minos, cl=0.95), repeats=200)
-    found = np.column_stack([fit.outline.entries.join(end) for end in ends])
+    found = np.column_stack([fit.metadata.entries.join(end) for end in ends])
     expected = [[e.lower, e.upper] for e in peer.merrors.values()] + np.array(peer.values)[:, None]
     gap = np.max(np.abs(found - expected) / np.diff(expected))
     row(name, first, 1e3 * repeat, 1e3 * theirs, theirs / repeat, float(gap))

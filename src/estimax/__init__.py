@@ -15,6 +15,7 @@ from estimax.bayes.evidence import bayes_factors, evidence
 from estimax.bayes.grid import grid_posterior
 from estimax.bayes.sampling import sample
 from estimax.bayes.wrap import from_numpyro
+from estimax.environment import plain
 from estimax.errors import DataError, FitWarning, ModelError
 from estimax.estimate.moments import moments
 from estimax.estimate.verbs import map_estimate, mle
@@ -73,6 +74,7 @@ __all__ = [
     "marginalize",
     "mle",
     "moments",
+    "plain",
     "plot",
     "predict",
     "profile",

@@ -2,11 +2,13 @@
 
 import difflib
 import importlib
-import sys
+import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+
+import jax
 
 _MOST_FOR_HESSIAN = 15_000  # a few copies of this matrix fill 8 GB
 
@@ -30,7 +32,7 @@ class UnknownNameError(ModelError, DataError, KeyError, AttributeError):
         return str(self.args[0])
 
 
-def unknown(noun: str, name: Any, valid: Iterable[Any]) -> UnknownNameError:
+def unknown(noun: str, name: object, valid: Iterable[object]) -> UnknownNameError:
     names = [str(each) for each in valid]
     close = difflib.get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
@@ -38,17 +40,17 @@ def unknown(noun: str, name: Any, valid: Iterable[Any]) -> UnknownNameError:
     return UnknownNameError(f"There is no {noun} {name!r}.{hint} Choose from: {choices}.")
 
 
-def check_choice(option: str, value: Any, valid: Iterable[Any]) -> None:
+def check_choice(option: str, value: object, valid: Iterable[object]) -> None:
     if value not in (valid := list(valid)):
         raise ModelError(
             f"{option}={value!r} is not known. Choose from: {listed(map(repr, valid))}."
         )
 
 
-def check_count(option: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+def check_count(option: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
         raise ModelError(f"{option} must be an integer of at least {least}, not {value!r}.")
-    return int(value)
+    return value.__index__()
 
 
 def check_dense(size: int) -> None:
@@ -65,19 +67,15 @@ def check_level(level: float) -> None:
         raise ModelError(f"level must lie between 0 and 1, such as 0.95, not {level!r}.")
 
 
-def listed(items: Iterable[Any], most: int = 6) -> str:
-    items = [str(item) for item in items]
-    rest = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + rest
+def listed(items: Iterable[object], most: int = 6) -> str:
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
 
 
 def warn(message: str) -> None:
     """Raise a `FitWarning` at the first line outside estimax."""
-    frame: Any = sys._getframe()
-    level = 1
-    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] == "estimax":
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, FitWarning, stacklevel=level)
+    warnings.warn(message, FitWarning, skip_file_prefixes=(os.path.dirname(__file__) + os.sep,))
 
 
 def optional(module: str, extra: str) -> ModuleType:
@@ -86,3 +84,37 @@ def optional(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(f'This needs {module}: pip install "estimax[{extra}]".') from error
+
+
+_REMEDIES = {
+    jax.errors.TracerArrayConversionError: (
+        "passes a traced value to NumPy or SciPy, or indexes a NumPy array with one. Use "
+        "jax.numpy and jax.scipy instead: jnp.log for np.log, jnp.asarray(table)[i] for table[i]."
+    ),
+    jax.errors.TracerBoolConversionError: (
+        "uses a traced value in a Python `if`, `and`, `or`, `min` or `max`. Use "
+        "jnp.where(condition, a, b), jnp.minimum or jnp.maximum instead."
+    ),
+    jax.errors.NonConcreteBooleanIndexError: (
+        "selects rows with a boolean mask, whose length JAX cannot know. Use "
+        "jnp.where(mask, terms, 0) instead."
+    ),
+    jax.errors.TracerIntegerConversionError: (
+        "uses a traced value as a Python integer, such as a list index or a range. Index a "
+        "jnp array instead, and keep sizes in ordinary variables outside the data."
+    ),
+    jax.errors.ConcretizationTypeError: (
+        "turns a traced value into a Python number, as float() and the math module do. Use "
+        "jax.numpy instead: jnp.log for math.log."
+    ),
+}
+
+
+@contextmanager
+def explained(subject: str) -> Iterator[None]:
+    """Say what to change when a function of the user's cannot be traced."""
+    try:
+        yield
+    except tuple(_REMEDIES) as error:
+        remedy = next(text for kind, text in _REMEDIES.items() if isinstance(error, kind))
+        raise ModelError(f"{subject} {remedy}") from error

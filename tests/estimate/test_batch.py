@@ -18,7 +18,7 @@ from support import GAMMA, LINE, NORMAL, close, compilations, reals
 
 import estimax as ex
 from estimax import Status
-from estimax.execute.compile import compiled
+from estimax.accelerate import compiled
 
 RNG = np.random.default_rng(0)
 YS = RNG.normal(RNG.normal(size=(3000, 1)), 2, (3000, 20))
@@ -241,7 +241,7 @@ def test_the_gpu_code_paths_on_the_cpu(monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("estimax.") and hasattr(module, "on_cpu"):
             monkeypatch.setattr(module, "on_cpu", lambda: False)
-    monkeypatch.setattr("estimax.estimate.chunk.sizes", lambda objective: (16, 64))
+    monkeypatch.setattr("estimax.estimate.batch.sizes", lambda objective: (16, 64))
     model, data = NORMAL.replace(), np.vstack([YS[:100], np.ones(20)])
     with pytest.warns(ex.FitWarning, match="1 NO_FINITE_OPTIMUM"):
         is_exact(ex.mle(model, jnp.asarray(data), batch=True)[:-1], YS[:100])
@@ -254,7 +254,7 @@ def test_a_centred_covariate_is_noticed_wherever_it_varies(ones):
     x = np.zeros(150_000)
     x[ones] = 1
     y = x + np.random.default_rng(0).normal(size=len(x))
-    close(ex.mle(model, {"x": x, "y": y}).report.estimate, [y.mean(), np.polyfit(x, y, 1)[0]])
+    close(ex.mle(model, {"x": x, "y": y}).optimum.estimate, [y.mean(), np.polyfit(x, y, 1)[0]])
 
 
 def test_a_batch_that_factorises_matrices_does_not_hang():
@@ -279,4 +279,4 @@ def test_stacks_of_matrices_are_factorised():
     roots = RNG.normal(size=(2, 3, 4, 4))
     stack = roots @ roots.mT + np.eye(4)
     exact = np.linalg.solve(stack, np.linalg.cholesky(stack))[..., 0]
-    close(compiled(total, "latency")(stack), exact + 2 * np.linalg.eigvalsh(stack)[..., :1], 1e-10)
+    close(compiled(total, "often")(stack), exact + 2 * np.linalg.eigvalsh(stack)[..., :1], 1e-10)

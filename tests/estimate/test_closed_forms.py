@@ -117,4 +117,4 @@ def test_a_start_at_the_optimum_needs_no_second_solver(model):
     y = y if "cov" in vars(model.params) else y[..., 0] > 0
     with compilations() as seen:
         assert ex.mle(model, y, batch=True).ok.all()
-    assert len(seen) == 1
+    assert len(seen) <= 2  # the quick solver, and its guard

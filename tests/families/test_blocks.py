@@ -41,7 +41,7 @@ def test_marked_censoring_matches_scipy():
         return np.choose(kind, logs).sum()
 
     peer = simplex_search(total, [1.0, 1.0])
-    close([*fit.report.estimate, fit.log_likelihood], [*peer.x, -peer.fun])
+    close([*fit.optimum.estimate, fit.log_likelihood], [*peer.x, -peer.fun])
     with pytest.raises(ex.DataError, match="cannot occur"):
         ex.mle(model, data | {"alive": 2 * data["alive"]})
 
@@ -56,9 +56,9 @@ def test_a_tobit_model_simulates_and_recovers_its_truth():
         d = stats.norm(a + b * x, s)
         return np.where(y == 0, d.logcdf(0), d.logpdf(y)).sum()
 
-    close(fit.report.estimate, simplex_search(total, [0.1, 1, 1]).x, 1e-5)
-    assert np.all(np.abs(fit.report.estimate - [0.2, 1, 1.5]) < 3 * fit.errors)
-    a, _, s = fit.report.estimate
+    close(fit.optimum.estimate, simplex_search(total, [0.1, 1, 1]).x, 1e-5)
+    assert np.all(np.abs(fit.optimum.estimate - [0.2, 1, 1.5]) < 3 * fit.errors)
+    a, _, s = fit.optimum.estimate
     close(ex.predict(fit, {"x": [0.0]}).mean, a * stats.norm.cdf(a / s) + s * stats.norm.pdf(a / s))
 
 
@@ -81,7 +81,7 @@ def test_a_hurdle_model_is_a_zero_inflated_truncated_one():
 def test_a_continuous_family_can_have_exact_zeros():
     positive = stats.gamma(0.7, 0, 2).rvs(150, random_state=0)
     fit = ex.mle(fam.zero_inflated(fam.gamma()), np.r_[positive, np.zeros(50)])
-    close(fit.report.estimate, [*stats.gamma.fit(positive, floc=0)[::2], 0.25])
+    close(fit.optimum.estimate, [*stats.gamma.fit(positive, floc=0)[::2], 0.25])
     close(ex.predict(fit, n=1).mean, positive.sum() / 200)
 
 
@@ -118,7 +118,7 @@ def test_components_may_differ_in_support():
         parts = w * stats.norm.pdf(y, loc, width), (1 - w) * stats.gamma.pdf(y, shape, 0, scale)
         return np.log(sum(parts)).sum()
 
-    close(fit.report.estimate[[0, 2, 3, 4, 5]], simplex_search(total, [0.4, -1, 1, 8, 1]).x, 1e-5)
+    close(fit.optimum.estimate[[0, 2, 3, 4, 5]], simplex_search(total, [0.4, -1, 1, 8, 1]).x, 1e-5)
     with pytest.raises(ex.ModelError, match="all discrete or all continuous"):
         ex.mle(fam.mixture({"a": fam.normal(), "b": fam.poisson()}), y)
 
@@ -150,8 +150,8 @@ def test_signal_and_background_match_iminuit(events, kind):
     peer.limits = [(1, 200), (100, 600), (2, 4), (0.05, 1), (0.5, 10)]
     peer.tol, peer.strategy = 1e-4, 2
     peer.migrad().minos()
-    assert np.all(np.abs(fit.report.estimate - peer.values) < 1e-3 * fit.errors)
-    curvature = approx_hess3(fit.report.estimate, lambda x: loss(*x) / 2)
+    assert np.all(np.abs(fit.optimum.estimate - peer.values) < 1e-3 * fit.errors)
+    curvature = approx_hess3(fit.optimum.estimate, lambda x: loss(*x) / 2)
     close(fit.errors, np.sqrt(np.diag(np.linalg.inv(curvature))), 1e-4)
     for name in fit.names:
         minos = peer.merrors[name]
@@ -168,7 +168,7 @@ def test_a_histogram_without_yields_is_multinomial():
         return stats.multinomial(100, np.diff(stats.norm.cdf(edges, loc, scale))).logpmf(counts)
 
     peer = simplex_search(total, [0.1, 1.0])
-    close([*fit.report.estimate, fit.log_likelihood], [*peer.x, -peer.fun])
+    close([*fit.optimum.estimate, fit.log_likelihood], [*peer.x, -peer.fun])
     assert ex.simulate(fit).sum() == 100
     with pytest.raises(ex.DataError, match="counts in the 5 bins"):
         ex.mle(model, np.ones(9))
@@ -184,11 +184,11 @@ def test_a_joint_fit_shares_only_what_is_named():
     fit = ex.mle(ex.joint(models, shared=["scale"]), data)
     line, squares = np.polyfit(x, data["b"]["y"], 1, full=True)[:2]
     pooled = np.sqrt((30 * data["a"].var() + squares[0]) / 70)
-    close(fit.report.estimate, [pooled, data["a"].mean(), *line[::-1]])
+    close(fit.optimum.estimate, [pooled, data["a"].mean(), *line[::-1]])
     close(fit.stderr.scale, pooled / np.sqrt(140))
     assert fit.n_obs == 70
     again = ex.mle(fit.model, ex.simulate(fit))
-    assert np.all(np.abs(again.report.estimate - fit.report.estimate) < 4 * fit.errors)
+    assert np.all(np.abs(again.optimum.estimate - fit.optimum.estimate) < 4 * fit.errors)
     assert again.params.b_intercept != fit.params.b_intercept
 
 

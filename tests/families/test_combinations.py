@@ -116,7 +116,7 @@ def test_a_censored_fit_predicts_the_uncensored_value():
 def test_an_interval_may_be_open():
     model = fam.censored(fam.weibull(observed="t"), until="end")
     fit = ex.mle(model, LIVES.assign(end=np.where(LIVES.alive, np.inf, LIVES.t)))
-    close(fit.report.estimate, ex.mle(WEIBULL, LIVES).report.estimate)
+    close(fit.optimum.estimate, ex.mle(WEIBULL, LIVES).optimum.estimate)
 
 
 def test_a_mixture_can_be_censored():

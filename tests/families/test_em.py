@@ -45,10 +45,10 @@ def test_errors_come_from_the_observed_data_likelihood(faithful):
     def total(x):
         return np.log(stats.norm.pdf(y[:, None], x[1:3], x[3:]) @ [1 - x[0], x[0]]).sum()
 
-    cov = np.linalg.inv(-approx_hess3(fit.report.estimate[1:], total))
+    cov = np.linalg.inv(-approx_hess3(fit.optimum.estimate[1:], total))
     close(fit.errors[1:], np.sqrt(np.diag(cov)), 1e-4)
-    close(fit.history[-1], total(fit.report.estimate[1:]))
-    close(fit.report.estimate, ex.mle(TWO, y).report.estimate)
+    close(fit.history[-1], total(fit.optimum.estimate[1:]))
+    close(fit.optimum.estimate, ex.mle(TWO, y).optimum.estimate)
     assert fit.classify([50.0, 90.0]).tolist() == [0, 1]
 
 
@@ -85,7 +85,7 @@ def test_any_family_has_a_numerical_m_step():
     close(
         fit.history[-1], np.log(stats.gamma.pdf(y[:, None], p.shape, 0, p.scale) @ p.weights).sum()
     )
-    assert np.all(np.abs(fit.report.estimate - [0.6, 0.4, 3, 30, 1, 0.3]) < 3 * fit.errors)
+    assert np.all(np.abs(fit.optimum.estimate - [0.6, 0.4, 3, 30, 1, 0.3]) < 3 * fit.errors)
 
 
 def test_regressions_can_be_mixed():

@@ -12,7 +12,7 @@ from support import close, flagged
 
 import estimax as ex
 from estimax import families as fam
-from estimax.program.flat import Program
+from estimax.structure.program import Program
 
 
 def test_cattle_herds():
@@ -35,7 +35,9 @@ def test_cattle_herds():
         return stats.binom.logpmf(y, size, chance).sum() + effects.sum()
 
     close(
-        fit.errors, np.sqrt(np.diag(np.linalg.inv(-approx_hess3(fit.report.estimate, total)))), 1e-5
+        fit.errors,
+        np.sqrt(np.diag(np.linalg.inv(-approx_hess3(fit.optimum.estimate, total)))),
+        1e-5,
     )
 
 
@@ -49,8 +51,8 @@ def test_a_balanced_layout_has_closed_forms():
     fit, y = ex.mle(ONE_WAY, data), data["y"].reshape(12, 4)
     within, means = y.var(axis=1, ddof=1).mean(), y.mean(axis=1)
     between = means.var() - within / 4
-    close(fit.report.estimate, [y.mean(), np.sqrt(between), np.sqrt(within)])
-    assert np.all(np.abs(fit.report.estimate - list(truth.values())) < 3.5 * fit.errors)
+    close(fit.optimum.estimate, [y.mean(), np.sqrt(between), np.sqrt(within)])
+    assert np.all(np.abs(fit.optimum.estimate - list(truth.values())) < 3.5 * fit.errors)
 
     effects = fam.random_effects(fit)
     close(effects.modes.effect, between / means.var() * (means - y.mean()))
@@ -91,7 +93,7 @@ def test_no_array_grows_faster_than_the_groups():
         rows = np.repeat(np.arange(count), 4)
         data = {"g": rows, "x": 1.0 * rows, "y": 1.0 * rows}
         function = jax.grad(lambda cov: slopes(count).log_likelihood({"cov": cov}, data))
-        return max(np.prod(shape) for shape in Program(function, np.eye(2)).shapes.values())
+        return max(np.prod(shape) for shape in Program(function, np.eye(2)).shapes)
 
     assert largest(1000) <= 10 * largest(100)
 

@@ -48,7 +48,7 @@ def table():
 
 def same(fit, peer, names=None):
     order = [fit.names.index(name) for name in names or ours(peer.params.index)]
-    close(fit.report.estimate[order], peer.params)
+    close(fit.optimum.estimate[order], peer.params)
     close(fit.errors[order], peer.bse)
     close(fit.log_likelihood, peer.llf, 1e-10)
 
@@ -62,7 +62,7 @@ def test_linear(table):
     formula = "np.log(cost) ~ x + C(group) + center(z)"
     fit, peer = ex.mle(fam.linear_regression(formula, table), table), smf.ols(formula, table).fit()
     order = [fit.names.index(name) for name in ours(peer.params.index)]
-    close(fit.report.estimate[order], peer.params)
+    close(fit.optimum.estimate[order], peer.params)
     close(fit.errors[order], peer.bse * np.sqrt(peer.df_resid / peer.nobs))
     close(fit.log_likelihood, peer.llf, 1e-10)
 

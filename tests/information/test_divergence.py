@@ -62,6 +62,6 @@ def test_under_a_wrong_model_the_mle_tends_to_the_kl_minimiser():
     )
     y = np.random.default_rng(0).lognormal(0, 0.5, 40_000)
     small, large = (ex.robust(ex.mle(GAMMA, y[:n])) for n in (50, len(y)))
-    assert np.all(np.abs(large.report.estimate - nearest) < 3 * large.errors)
+    assert np.all(np.abs(large.optimum.estimate - nearest) < 3 * large.errors)
     excess = [ex.kl_divergence(truth, fit).value - kl(nearest) for fit in (small, large)]
     assert 0 < excess[1] < min(excess[0], 2e-4)

@@ -22,7 +22,7 @@ LOGISTIC = fam.logistic_regression(2)
 def test_information(kind):
     weights = RNG.integers(3, size=N) * (np.arange(N) > 5000)  # whole blocks count for nothing
     fit = ex.mle(LOGISTIC, DATA, frequency_weights=weights)
-    chance = 1 / (1 + np.exp(-WIDE @ fit.report.estimate))
+    chance = 1 / (1 + np.exp(-WIDE @ fit.optimum.estimate))
     shares = (DATA["y"] - chance) ** 2 if kind == "score" else chance * (1 - chance)
     close(ex.fisher_information(fit, kind=kind).matrix, WIDE.T * (weights * shares) @ WIDE, 1e-9)
 

@@ -81,7 +81,7 @@ def test_a_formula_is_drawn_against_its_covariate():
 
 def test_a_point_mass_is_no_density():
     fit = ex.mle(ex.families.censored(ex.families.normal(), high=4), np.minimum(Y, 4))
-    close(line(ex.plot.fit(fit), "its fitted")[1], st.norm.sf(4, *fit.report.estimate))
+    close(line(ex.plot.fit(fit), "its fitted")[1], st.norm.sf(4, *fit.optimum.estimate))
 
 
 def test_extended_and_binned_fits():

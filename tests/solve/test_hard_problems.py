@@ -9,4 +9,4 @@ import estimax as ex
 def test_right_and_rightly_named(problem):
     fit = ex.mle(problem.model, problem.data, init=problem.init)
     assert fit.status == problem.status, fit.message
-    assert hard_problems.is_right(problem, fit.report.estimate, fit.errors, fit.log_likelihood)
+    assert hard_problems.is_right(problem, fit.optimum.estimate, fit.errors, fit.log_likelihood)

@@ -83,6 +83,6 @@ def test_few_false_alarms_and_honest_intervals(name):
         else ex.mle(model, {"x": X, "y": y}, batch="y")
     )
     assert np.mean(~fits.ok) < 0.001
-    covered = np.abs(fits.report.estimate - truth) < st.norm.ppf(0.975) * fits.errors
+    covered = np.abs(fits.optimum.estimate - truth) < st.norm.ppf(0.975) * fits.errors
     # Three binomial errors, and 0.005 for Wald intervals being right only to order 1/n.
     close(covered.mean(axis=0), 0.95, 0, atol=3 * np.sqrt(0.95 * 0.05 / COUNT) + 0.005)

@@ -67,7 +67,7 @@ def test_the_lung_cancer_regression(lung):
 def test_profiles_match_minos(lung):
     fit = ex.mle(WEIBULL, lung)
     peer = iminuit.Minuit(
-        lambda v: -weibull_terms(v[:5], v[5], lung, np).sum(), fit.report.estimate
+        lambda v: -weibull_terms(v[:5], v[5], lung, np).sum(), fit.optimum.estimate
     )
     peer.errordef, peer.tol, peer.errors = 0.5, 1e-4, fit.errors
     peer.migrad().minos(cl=0.95)

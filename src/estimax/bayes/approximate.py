@@ -1,7 +1,8 @@
 """Gaussian approximations on the unconstrained scale, checked by importance sampling."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,21 +16,24 @@ from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
 from estimax.bayes.metric import root_of
 from estimax.bayes.modes import MOST_DENSE, Modes, find_modes, heaviest, missed_mode
 from estimax.bayes.sampling import conclude, posterior_task
+from estimax.environment import lenient
 from estimax.errors import ModelError, check_choice, check_count, check_dense
 from estimax.estimate import kernels
 from estimax.estimate.engine import Settings, maximise
-from estimax.model.members import map_members
 from estimax.model.model import Model
 from estimax.model.objective import GIVEN, Inputs, Objective
-from estimax.model.seeds import Seed, as_generator, as_key
-from estimax.model.sufficient import for_many_points
 from estimax.model.task import Request, Task
-from estimax.program.rules import repaired
+from estimax.parallel.members import each_member
 from estimax.results.pareto import psis
 from estimax.results.posterior import Posterior
 from estimax.results.trust import MOST_PARETO_K, Checks, Trouble
+from estimax.simulate.seeds import Seed, as_generator, as_key
+from estimax.solve.derivatives import with_gradient
+
+_few_at_a_time = partial(each_member, most=8, purpose="large")
 
 
+@lenient
 def laplace(
     model: Model,
     data: Any,
@@ -55,6 +59,7 @@ def laplace(
     return _drawn(task, modes, x, root, Trouble.NO_MODE * ~peaked, draws, seed, "Laplace")
 
 
+@lenient
 def variational(
     model: Model,
     data: Any,
@@ -92,7 +97,7 @@ def variational(
         if (peaked := np.isfinite(log_mass)).any():
             root[peaked] = root_of(cov[peaked])
     guide = _Guide(full, check_count("steps", steps))
-    x, root = _for_members(
+    x, root = _few_at_a_time(
         task.changed(repair=modes.need_repair), guide, (x, root), (as_key(seed),)
     )
     return _drawn(task, modes, x, root, 0, draws, seed, method)
@@ -106,33 +111,17 @@ def gaussian_at_mode(
     peaked = np.isfinite(log_mass)
     if x.shape[1] > MOST_DENSE:
         check_dense(x.shape[1])
-        report = maximise(task, Settings()).report
-        x = np.atleast_2d(report.x)
-        cov = _for_members(task, kernels.covariance, (x,))
-        peaked = (np.atleast_1d(report.reason) == 0) & np.isfinite(cov).all(axis=(1, 2))
+        optimum = maximise(task, Settings()).optimum
+        x = np.atleast_2d(optimum.x)
+        cov = _few_at_a_time(task, kernels.covariance, (x,))
+        peaked = (np.atleast_1d(optimum.reason) == 0) & np.isfinite(cov).all(axis=(1, 2))
     root = np.full(cov.shape, np.nan)
     root[peaked] = root_of(cov[peaked])
     return x, root, peaked
 
 
-def _for_members(
-    task: Task, function: Any, each: tuple[Any, ...], common: tuple[Any, ...] = ()
-) -> Any:
-    """`map_members`, with a leading axis even for one data set."""
-    if task.count is not None:
-        return map_members(task, function, each, common, most=8, purpose="large")
-    found = map_members(task, function, tuple(a[0] for a in each), common, purpose="large")
-    return jax.tree.map(lambda array: array[None], found)
-
-
 def _colour(root: Any, z: Any) -> Any:
     return z @ root.T if root.ndim == 2 else z * root
-
-
-def _with_repaired_gradient(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    wrapped = jax.custom_vjp(function)
-    wrapped.defvjp(repaired(jax.value_and_grad(function)), lambda slope, scale: (scale * slope,))
-    return wrapped
 
 
 @dataclass(frozen=True)
@@ -145,8 +134,7 @@ class _Guide:
     ) -> tuple[Array, Array]:
         import optax  # on use: small fits should not wait for it
 
-        density = for_many_points(objective, inputs)
-        density = _with_repaired_gradient(density) if objective.form.repair else density
+        density = with_gradient(kernels.value_and_gradient(objective, inputs))
 
         def whitened() -> None:
             z = numpyro.sample("z", dist.ImproperUniform(dist.constraints.real, (), x.shape))
@@ -173,7 +161,7 @@ def _evaluate(
 ) -> tuple[Array, Array, Array]:
     points = x + _colour(root, z)
     declared = jax.vmap(objective.space.declared, (0, None))(points, inputs[GIVEN])
-    return points, declared, objective.map(for_many_points(objective, inputs), points)
+    return points, declared, objective.map(partial(objective, inputs=inputs), points)
 
 
 def _drawn(
@@ -187,7 +175,7 @@ def _drawn(
     method: str,
 ) -> Posterior:
     z = as_generator(seed).normal(size=(draws, x.shape[1]))
-    points, samples, density = _for_members(task, _evaluate, (x, root), (z,))
+    points, samples, density = _few_at_a_time(task, _evaluate, (x, root), (z,))
     alive = np.isfinite(modes.value)
     samples = np.where(alive[:, None, None], samples, np.nan)
     # Draws outside the support have no weight, which a tail fit would not notice.

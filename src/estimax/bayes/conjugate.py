@@ -9,10 +9,11 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy import special
 
+from estimax.data import columns
+from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, check_choice
-from estimax.model import columns
 from estimax.model.namespace import Namespace
-from estimax.report.table import Table, Tabular
+from estimax.results.table import Table, Tabular
 
 _LOG_TWO_PI = math.log(2 * math.pi)
 
@@ -186,6 +187,7 @@ class Conjugate(Tabular):
         return Table(title, table, [f"Log evidence {self.log_evidence:.4f}."])
 
 
+@lenient
 def conjugate(family: str, data: Any = (), *, prior: Any, scale: float | None = None) -> Conjugate:
     """The exact posterior, evidence and predictive under a conjugate prior.
 

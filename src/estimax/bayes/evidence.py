@@ -12,16 +12,17 @@ from scipy import optimize, special
 from estimax.bayes.approximate import gaussian_at_mode
 from estimax.bayes.metric import root_of
 from estimax.bayes.modes import find_modes
+from estimax.environment import lenient
 from estimax.errors import ModelError, check_choice, warn
 from estimax.model.model import Model
 from estimax.model.objective import Inputs, Objective
 from estimax.model.parameters import Interval, Simplex
-from estimax.model.seeds import Seed, as_generator
-from estimax.model.sufficient import for_many_points
 from estimax.model.task import Task
-from estimax.report.table import Table, Tabular, digits_for
+from estimax.parallel.kernels import kernel_for
 from estimax.results.diagnostics import effective_size
 from estimax.results.posterior import Posterior
+from estimax.results.table import Table, Tabular, digits_for
+from estimax.simulate.seeds import Seed, as_generator
 
 _PROPOSALS = 4  # for each posterior draw, since they are cheap and independent
 
@@ -66,6 +67,7 @@ class BayesFactors(Tabular):
         return Table(f"Bayes factors against {next(iter(self.error))}", columns, digits=digits)
 
 
+@lenient
 def evidence(
     posterior: Posterior,
     *,
@@ -112,6 +114,7 @@ def evidence(
     return Evidence(value + constant, error, method)
 
 
+@lenient
 def bayes_factors(
     models: Mapping[str, Any], *, prior: Sequence[float] | None = None, seed: Seed = 0
 ) -> BayesFactors:
@@ -182,7 +185,7 @@ def _flat_priors(objective: Objective) -> float:
 
 
 def _values(objective: Objective, inputs: Inputs, points: jax.Array) -> jax.Array:
-    return objective.map(for_many_points(objective, inputs), points)
+    return objective.map(lambda x: objective(x, inputs), points)
 
 
 def _unconstrained(objective: Objective, samples: jax.Array) -> jax.Array:
@@ -190,7 +193,7 @@ def _unconstrained(objective: Objective, samples: jax.Array) -> jax.Array:
 
 
 def _density(task: Task, points: np.ndarray) -> np.ndarray:
-    values = np.asarray(task.objective.kernel(_values, "large")(task.inputs(), points))
+    values = np.asarray(kernel_for(task.objective, _values, "large")(task.inputs(), points))
     return np.where(np.isfinite(values), values, -np.inf)
 
 
@@ -203,7 +206,7 @@ def _bridge(task: Task, posterior: Posterior, rng: np.random.Generator) -> tuple
     to remove skew. Each half of the draws is bridged to a Gaussian fitted to the other half."""
     chains, draws, entries = posterior.samples.shape
     x = np.asarray(
-        task.objective.kernel(_unconstrained, "once")(posterior.samples.reshape(-1, entries))
+        kernel_for(task.objective, _unconstrained, "once")(posterior.samples.reshape(-1, entries))
     )
     size, half = x.shape[1], draws // 2
     halves = np.split(x.reshape(chains, draws, size)[:, : 2 * half], 2, axis=1)

@@ -11,9 +11,9 @@ import numpy as np
 from scipy import special
 
 from estimax.bayes.evidence import log_probabilities
+from estimax.data.arrays import padded
+from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, listed
-from estimax.execute.chunks import padded
-from estimax.execute.workers import in_parallel
 from estimax.model import diagnose
 from estimax.model.batches import make_task
 from estimax.model.model import Model
@@ -21,7 +21,9 @@ from estimax.model.namespace import Namespace
 from estimax.model.objective import Inputs, Objective
 from estimax.model.space import assign
 from estimax.model.task import Request
-from estimax.report.table import Table, Tabular, digits_for
+from estimax.parallel.chunks import in_chunks
+from estimax.parallel.kernels import kernel_for
+from estimax.results.table import Table, Tabular, digits_for
 
 _MOST_POINTS, _CHUNK = 20_000_000, 2000
 
@@ -55,6 +57,7 @@ class GridPosterior(Tabular):
         return self._summary
 
 
+@lenient
 def grid_posterior(
     model: Model,
     data: Any,
@@ -94,12 +97,11 @@ def grid_posterior(
         names = listed(np.array(space.entries.labels)[~known])
         raise ModelError(f"There is no value for {names}. Add it to the points, or to fixed=.")
 
-    inputs, kernel = task.inputs(), task.objective.kernel(_densities, "large")
-    pieces = in_parallel(
-        lambda start: jax.device_get(
-            kernel(inputs, padded(points[start : start + _CHUNK], _CHUNK))
-        ),
-        range(0, len(points), _CHUNK),
+    inputs, kernel = task.inputs(), kernel_for(task.objective, _densities, "large")
+    pieces = in_chunks(
+        lambda start, stop: jax.device_get(kernel(inputs, padded(points[start:stop], _CHUNK))),
+        len(points),
+        _CHUNK,
     )
     *densities, usable = zip(*pieces, strict=True)
     if not usable[0]:

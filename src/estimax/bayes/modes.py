@@ -8,17 +8,17 @@ import numpy as np
 from jax import Array, lax
 from scipy import special
 
+from estimax.accelerate import Purpose
 from estimax.bayes.metric import root_of
 from estimax.errors import ModelError
-from estimax.estimate import kernels, multistart
-from estimax.estimate.single import finish
-from estimax.execute.compile import Purpose
+from estimax.estimate import drivers, kernels, multistart
 from estimax.model import diagnose
-from estimax.model.members import map_members
 from estimax.model.objective import Inputs, Objective
 from estimax.model.task import Task
+from estimax.parallel.guard import Claim, confirmed, guarded
+from estimax.parallel.members import each_member
 from estimax.solve import lbfgs, newton
-from estimax.solve.whiten import eliminate, invert
+from estimax.solve.linalg import eliminate, invert
 
 MOST_DENSE = 128  # beyond this many dimensions, nothing of their square is formed
 _STARTS = 11
@@ -45,32 +45,39 @@ def find_modes(task: Task) -> Modes:
     size = task.objective.space.size
     if size == 0:
         raise ModelError("Every parameter is fixed, so there is no posterior to draw from.")
-    purpose: Purpose = "latency" if size <= MOST_DENSE else "large"
-    starts = np.full((task.count, size) if task.count else size, np.nan)
+
+    def holds(modes: Modes) -> bool:
+        peaked = np.isfinite(modes.log_mass[:, :1])  # elsewhere the start was moved afterwards
+        value = np.where(peaked, modes.value[:, None], np.nan)
+        return confirmed(task, lambda members: Claim(modes.x[members, :1], value[members]))
+
+    modes = guarded(lambda: _search(task), holds)
+    if task.count is None and not np.isfinite(modes.value[0]):
+        blame = diagnose.bad_values if np.isnan(modes.x[0, 0]).any() else diagnose.impossible
+        raise blame(task.objective, task.arrays, task.kept)
+    return modes
+
+
+def _search(task: Task) -> Modes:
+    size = task.objective.space.size
+    kernel = _dense if size <= MOST_DENSE else _sparse
+    purpose: Purpose = "often" if size <= MOST_DENSE else "large"
+    starts = np.full((task.count or 1, size), np.nan)
 
     def search(task: Task) -> Modes:
-        kernel = _dense if size <= MOST_DENSE else _sparse
-        return map_members(task, kernel, (starts,), most=16, purpose=purpose)
+        return each_member(task, kernel, (starts,), most=16, purpose=purpose)
 
     modes = search(task)
-
     # A start outside the support is not the data's fault until others have been tried.
     lost = np.flatnonzero(
-        (~np.isfinite(modes.value) | modes.broken) & np.isfinite(modes.x[..., 0, 0])
+        (~np.isfinite(modes.value) | modes.broken) & np.isfinite(modes.x[:, 0, 0])
     )
     if len(lost) and kernels.can_diagnose(task.objective):
-        for index in lost.tolist():
-            one, x = task if task.count is None else task.member(index), modes.x[..., 0, :]
-            np.atleast_2d(starts)[index] = finish(
-                one.objective, one.arrays, np.atleast_2d(x)[index]
-            ).x
+        starts[lost] = drivers.carefully(task.subset(lost), modes.x[lost, 0]).x
         modes = search(task)
         if modes.need_repair:
             modes = search(task.changed(repair=True))._replace(broken=modes.broken)
-    if task.count is None and not np.isfinite(modes.value):
-        blame = diagnose.bad_values if np.isnan(modes.x[0]).any() else diagnose.impossible
-        raise blame(task.objective, task.arrays, task.kept)
-    return modes if task.count else Modes(*(np.asarray(array)[None] for array in modes))
+    return modes
 
 
 def heaviest(modes: Modes, stay: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -112,7 +119,7 @@ def _origin(objective: Objective, inputs: Inputs, start: Array) -> Array:
 
 def _dense(objective: Objective, inputs: Inputs, start: Array) -> Modes:
     logarithmic, size = objective.space.ends.logarithmic, objective.space.size
-    origin = _origin(objective, inputs, start)
+    origin, density = _origin(objective, inputs, start), kernels.target(objective, inputs)
     noise = np.random.default_rng(0).normal(size=(_STARTS, 2, size))
     # Further starts are a small cost beside sampling only while the Hessian is small.
     count = _STARTS if size <= 24 else 2
@@ -122,7 +129,7 @@ def _dense(objective: Objective, inputs: Inputs, start: Array) -> Modes:
         errors, trusted = jnp.sqrt(jnp.diag(first.cov)), jnp.isfinite(first.log_mass)
         other = multistart.elsewhere(objective, inputs, first.x, errors, trusted, noise, number - 1)
         start = jnp.where(number == 0, origin, other)
-        state = kernels.climb(objective, lambda x: objective(x, inputs), start)
+        state = kernels.climb(objective, density, start)
         value, gradient, curvature = state.here
         cov = invert(curvature)
         peaked = (gradient @ cov @ gradient < 1e-3) & jnp.all(~logarithmic | (jnp.diag(cov) < 1e3))
@@ -139,7 +146,7 @@ def _dense(objective: Objective, inputs: Inputs, start: Array) -> Modes:
             peaked, scale, jnp.minimum(scale, jnp.where(logarithmic, 1, 1 + jnp.abs(x)))
         )
         broken = ~jnp.isfinite(value)
-        value = jnp.where(broken & (number == 0), objective(origin, inputs), value)
+        value = jnp.where(broken & (number == 0), density(origin), value)
         found = Modes(x, cov, jnp.where(peaked, log_mass, -np.inf), scale, value, broken)
         return newton.choose(number == 0, found, first), found
 
@@ -150,8 +157,7 @@ def _dense(objective: Objective, inputs: Inputs, start: Array) -> Modes:
 
 
 def _sparse(objective: Objective, inputs: Inputs, start: Array) -> Modes:
-    def density(x: Array) -> Array:
-        return objective(x, inputs)
+    density = kernels.target(objective, inputs)
 
     def scale_at(x: Array) -> Array:
         scale = lbfgs.equilibrate(lbfgs.curvature_product(density, x)[1], len(x))

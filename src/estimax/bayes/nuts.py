@@ -13,11 +13,11 @@ from jax import Array, lax
 from numpyro.infer.hmc_util import IntegratorState, build_tree, velocity_verlet
 
 from estimax.bayes.metric import Metric
-from estimax.execute.devices import on_cpu
+from estimax.environment import on_cpu
+from estimax.estimate.kernels import value_and_gradient
 from estimax.model.objective import GIVEN, Inputs, Objective
-from estimax.model.sufficient import for_many_points
-from estimax.program.hoist import Hoisted
-from estimax.program.rules import FAST, repaired
+from estimax.simulate.seeds import GENERATOR
+from estimax.solve.derivatives import with_gradient
 from estimax.solve.newton import off_round_numbers
 
 MOST_DEPTH = 12
@@ -55,23 +55,12 @@ def stretch_length(objective: Objective) -> int:
 def run(objective: Objective, own: Inputs, shared: Inputs, orders: Orders, chains: Chain) -> Record:
     """Leading axes are members, and for `chains` and the result then chains."""
 
-    def density(x: Array, own: Inputs, shared: Inputs) -> tuple[Array, Array]:
-        function = jax.value_and_grad(for_many_points(objective, own | shared))
-        return (repaired(function) if objective.form.repair or objective.singular else function)(x)
-
-    x, one = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), (chains.x[:, 0], own)
-    )
-    hoisted = Hoisted(density, x, one, shared, FAST if on_cpu() and objective.size > 32 else {})
-    common = hoisted.store_shared(shared)
-
     def member(given: tuple[Inputs, Orders, Chain]) -> Record:
         own, orders, chains = given
-        stored = hoisted.store_own(own, shared)
+        density = value_and_gradient(objective, own | shared)
 
         def chain(start: Chain) -> Record:
-            length = stretch_length(objective)
-            x, gradient, stats = _walk(lambda x: hoisted(x, stored, common), orders, start, length)
+            x, gradient, stats = _walk(density, orders, start, stretch_length(objective))
             declared = jax.vmap(objective.space.declared, (0, None))(x, (own | shared)[GIVEN])
             return Record(x, gradient, declared, stats)
 
@@ -96,12 +85,6 @@ def _walk(
         value, gradient = density(centre + metric.colour(z))
         return jnp.where(value < np.inf, -value, np.inf), -metric.whiten_gradient(gradient)
 
-    @jax.custom_vjp
-    def potential(z: Array) -> Array:
-        return evaluate(z)[0]
-
-    potential.defvjp(evaluate, lambda gradient, scale: (scale * gradient,))
-
     def kinetic(_: Any, momentum: Array) -> Array:
         return jnp.sum(momentum**2) / 2
 
@@ -123,8 +106,8 @@ def _walk(
     zeros = jnp.zeros(size)
     nowhere = IntegratorState(zeros, zeros, zeros[0], zeros)
     first = lax.while_loop(outside, shorten, (nowhere, zeros[0], zeros[0]))[0]
-    leapfrog = velocity_verlet(potential, kinetic)[1]
-    momentum_key, tree_key = jax.random.split(jax.random.wrap_key_data(start.key))
+    leapfrog = velocity_verlet(with_gradient(evaluate), kinetic)[1]
+    momentum_key, tree_key = jax.random.split(jax.random.wrap_key_data(start.key, impl=GENERATOR))
     momenta = jax.random.normal(momentum_key, (length, size))
     keys = jax.random.split(tree_key, length)
 
@@ -156,5 +139,4 @@ def _walk(
     z, gradient, stats = lax.fori_loop(
         0, orders.steps, transition, (first, start.step_size, blank)
     )[2]
-    # One large matrix product would keep the whole walk from being compiled as one function.
-    return centre + lax.map(metric.colour, z), gradient, stats
+    return centre + jax.vmap(metric.colour)(z), gradient, stats

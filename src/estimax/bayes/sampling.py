@@ -1,8 +1,8 @@
 """`ex.sample`: the full posterior by NUTS."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,24 +11,29 @@ from estimax.bayes import metric as metrics
 from estimax.bayes import nuts
 from estimax.bayes.modes import Modes, find_modes, heaviest, missed_mode
 from estimax.bayes.warmup import Chains, Controls
+from estimax.data.arrays import padded
+from estimax.environment import is_traced, lenient, on_cpu
 from estimax.errors import ModelError, check_count, warn
-from estimax.execute.chunks import padded
-from estimax.execute.devices import is_traced, on_cpu
-from estimax.execute.workers import in_parallel, progress_bar
 from estimax.model.batches import make_task
 from estimax.model.model import Model
-from estimax.model.objective import loaded
-from estimax.model.seeds import Seed, as_generator
+from estimax.model.objective import Objective, loaded
 from estimax.model.task import Part, Request, Task
+from estimax.parallel.chunks import chunk_size, in_chunks, progress_bar
+from estimax.parallel.guard import Claim, confirmed, guarded
+from estimax.parallel.kernels import kernel_for
+from estimax.parallel.members import collect
 from estimax.results import trust
-from estimax.results.context import Outline, Source
+from estimax.results.context import Metadata, Source
 from estimax.results.diagnostics import convergence
 from estimax.results.posterior import Posterior
 from estimax.results.trust import Checks, Trouble
+from estimax.simulate.seeds import Seed, as_generator
 
 _MOST_NUMBERS = 2e9  # 16 GB of draws
+_IN_CACHE = 2**18  # numbers in one evaluation
 
 
+@lenient
 def sample(
     model: Model,
     data: Any,
@@ -79,20 +84,25 @@ def sample(
     task = posterior_task(model, data, request, chains * draws)
 
     modes = find_modes(task)
-    samples = np.full((task.count or 1, chains, draws, model.entries.size), np.nan)
-    stats = np.zeros((*samples.shape[:3], len(nuts.STATS)))
-    mixing, trouble = (
-        np.full((3, *samples.shape[::3]), np.nan),
-        np.full(len(samples), Trouble.BAD_DATA),
-    )
-    for members, found in _groups(task, modes, controls, seed, stay=init is not None):
-        samples[members], stats[members], mixing[:, members], trouble[members] = found
+    task = task.changed(repair=modes.need_repair or task.objective.steep)
 
+    def holds(found: _Draws) -> bool:
+        return confirmed(task, lambda members: Claim(found.last[members], found.density[members]))
+
+    draw = partial(_draw, task, modes, controls, seed, stay=init is not None)
+    samples, stats, mixing, trouble, _, _ = guarded(draw, holds)
+    trouble[~np.isfinite(modes.value)] = Trouble.BAD_DATA
+    stats[np.isnan(stats).all(axis=(1, 2, 3))] = 0  # of a member with no data
     named = dict(zip(nuts.STATS, np.moveaxis(stats, -1, 0), strict=True))
     named |= {"n_steps": named["n_steps"].astype(int), "diverging": named["diverging"] > 0}
     divergences = named["diverging"].sum(axis=(1, 2))
     checks = Checks(
-        mixing[0], mixing[1], mixing[2], divergences, np.full(len(samples), np.nan), trouble
+        mixing[:, 0],
+        mixing[:, 1],
+        mixing[:, 2],
+        divergences,
+        np.full(len(samples), np.nan),
+        trouble,
     )
     unmixed, scarce = (flags.any(axis=-1) for flags in trust.poorly_mixed(checks))
     trouble |= Trouble.RHAT * unmixed | Trouble.ESS * scarce
@@ -122,34 +132,47 @@ def conclude(task: Task, samples: np.ndarray, stats: Any, checks: Checks, method
     """From arrays that have a leading axis of members, even for one data set."""
     if task.count is None:
         samples, stats, checks = jax.tree.map(lambda array: array[0], (samples, stats, checks))
-    posterior = Posterior(samples, stats, checks, method, Outline.of(task), Source.of(task))
+    posterior = Posterior(samples, stats, checks, method, Metadata.of(task), Source.of(task))
     if np.any(checks.trouble):
         warn(posterior.message)
     return posterior
 
 
-def _groups(task: Task, modes: Modes, controls: Controls, seed: Seed, stay: bool) -> Iterator[Any]:
+class _Draws(NamedTuple):
+    """Each array has a leading axis of members."""
+
+    samples: np.ndarray
+    stats: np.ndarray
+    mixing: np.ndarray  # R-hat, bulk ESS and tail ESS
+    trouble: np.ndarray
+    last: np.ndarray  # each chain's last point, and the log-density there, for the guard
+    density: np.ndarray
+
+
+def _draw(task: Task, modes: Modes, controls: Controls, seed: Seed, stay: bool) -> _Draws:
     """One data set spreads its chains over the workers. A batch spreads groups of members."""
     entropy = as_generator(seed).integers(2**62)
-    task = task.changed(repair=modes.need_repair)
 
-    def run(part: Part, size: int, tick: Callable[[int], Any], start: int) -> Any:
-        objective, members = part.objective, part.members[start : start + size]
-        own, shared = loaded(part.chunk(start, start + size), size=size), loaded(part.shared)
-        kernel = objective.kernel(nuts.run, "latency" if objective.size < 2**18 else "large")
+    def size_of(objective: Objective) -> int:
+        return (
+            chunk_size(objective.size + 100 * objective.space.size, 2**14, 16) if task.count else 1
+        )
+
+    def run(part: Part, size: int, start: int, stop: int) -> _Draws:
+        objective, members = part.objective, part.members[start:stop]
+        own, shared = loaded(part.chunk(start, stop), size), loaded(part.shared)
+        kernel = kernel_for(objective, nuts.run, "often" if objective.size < _IN_CACHE else "large")
 
         def advance(orders: nuts.Orders, chains: nuts.Chain) -> nuts.Record:
-            def some(which: slice) -> nuts.Record:
-                found = kernel(own, shared, orders, nuts.Chain(*(a[:, which] for a in chains)))
-                return nuts.Record(*map(np.asarray, found))
+            def some(first: int, last: int) -> nuts.Record:
+                chosen = nuts.Chain(*(array[:, first:last] for array in chains))
+                return jax.device_get(kernel(own, shared, orders, chosen))
 
-            if task.count is not None or not on_cpu():
-                return some(slice(None))
-            records = list(in_parallel(some, (slice(i, i + 1) for i in range(controls.chains))))
-            tick(int(orders.steps[0]))
-            return nuts.Record(
-                *(np.concatenate(each, axis=1) for each in zip(*records, strict=True))
-            )
+            is_spread = task.count is None and on_cpu()
+            records = list(in_chunks(some, controls.chains, 1 if is_spread else controls.chains))
+            if task.count is None:
+                bar.update(int(orders.steps[0]))
+            return jax.tree.map(lambda *each: np.concatenate(each, axis=1), *records)
 
         chosen = Modes(*(array[padded(members, size)] for array in modes))
         alive = np.isfinite(chosen.value) & (np.arange(size) < len(members))
@@ -161,21 +184,15 @@ def _groups(task: Task, modes: Modes, controls: Controls, seed: Seed, stay: bool
         samples = np.where(alive[:, None, None, None], record.declared, np.nan)
         mixing = convergence(np.moveaxis(samples, -1, 1))
         trouble = _roaming(record.x, chosen, x, mixing[0], objective.space.ends.logarithmic)
-        trouble = np.where(alive, trouble, Trouble.BAD_DATA)
-        count = len(members)
-        return members, (samples[:count], record.stats[:count], mixing[:, :count], trouble[:count])
+        density = np.where(alive[:, None], record.stats[:, :, -1, nuts.STATS.index("lp")], np.nan)
+        return _Draws(
+            samples, record.stats, mixing.swapaxes(0, 1), trouble, record.x[:, :, -1], density
+        )
 
-    with progress_bar(task.count, " steps" if task.count is None else " posteriors") as bar:
-        if task.count is None:
-            yield run(task.parts[0], 1, bar.update, 0)
-            return
-        for part in task.parts:
-            work = part.objective.size + 100 * part.objective.space.size
-            size = int(np.clip((2**14 if on_cpu() else 2**20) // work, 1, 16 if on_cpu() else 1024))
-            starts = range(0, len(part.members), size)
-            for members, found in in_parallel(partial(run, part, size, bar.update), starts):
-                bar.update(len(members))
-                yield members, found
+    if task.count is not None:
+        return collect(task, run, size_of, " posteriors")
+    with progress_bar(None, " steps") as bar:
+        return run(task.parts[0], 1, 0, 1)
 
 
 def _beginning(modes: Modes, alive: np.ndarray, stay: bool) -> tuple[np.ndarray, metrics.Metric]:

@@ -11,12 +11,13 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 from numpyro.infer import init_to_feasible
 
+from estimax.data import columns
+from estimax.environment import lenient
 from estimax.errors import DataError, ModelError
-from estimax.model import columns
 from estimax.model.distributions import log_prob, unwrapped
 from estimax.model.model import Model
 from estimax.model.parameters import Correlation, Covariance, Ordered, Parameter, Real, Simplex
-from estimax.program.flat import Program
+from estimax.structure.program import Program
 
 _STRUCTURED: dict[type, Callable[..., Parameter]] = {
     type(constraints.simplex): Simplex,
@@ -40,6 +41,7 @@ class _Wrapped(Model):
         return data
 
 
+@lenient
 def from_numpyro(function: Callable[..., Any], data: Any) -> Model:
     """Wrap a NumPyro model function. Its latent sites become parameters with their priors.
 

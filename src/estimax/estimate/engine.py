@@ -1,4 +1,4 @@
-"""Chooses a driver for a task, and turns what it reports into a `Fit`."""
+"""Checks the options, tries each start, and turns what the drivers find into a `Fit`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from estimax.data.columns import rows_named
+from estimax.environment import has_doubles, is_traced, lenient
 from estimax.errors import (
     DataError,
     ModelError,
@@ -17,19 +19,16 @@ from estimax.errors import (
     listed,
     warn,
 )
-from estimax.estimate import kernels, multistart, stochastic, traced
-from estimax.estimate.batch import fit_batch
-from estimax.estimate.precision import refuse_spoiled
-from estimax.estimate.single import finish, fit_one
-from estimax.execute.devices import has_doubles, is_traced
+from estimax.estimate import cluster, drivers, kernels, multistart, stochastic, traced
+from estimax.estimate.precision import refuse_blurred
 from estimax.model import diagnose
-from estimax.model.columns import rows_named
-from estimax.model.members import map_members
-from estimax.model.seeds import Seed, as_key
 from estimax.model.space import assign
 from estimax.model.task import Task
-from estimax.results.context import Outline, Source
-from estimax.results.fit import Fit, Report
+from estimax.parallel.kernels import kernel_for
+from estimax.parallel.members import map_members
+from estimax.results.context import Metadata, Source
+from estimax.results.fit import Fit, Optimum
+from estimax.simulate.seeds import Seed, as_key
 from estimax.solve.status import Reason
 
 
@@ -43,7 +42,6 @@ class Settings(NamedTuple):
     batch_size: int | None = None
     dtype: Any = None
     executor: Any = None
-    replicates: bool = False  # of a bootstrap or a study, which is seldom run twice
 
     @property
     def optax(self) -> bool:
@@ -69,13 +67,13 @@ class Settings(NamedTuple):
             raise ModelError("batch_size= is for one large data set, outside jit and vmap.")
         if self.executor is not None and (task.count is None or is_traced()):
             raise ModelError("executor= spreads the members of a batch, outside jit and vmap.")
-        if self.single and is_traced():
+        if self.float32 and is_traced():
             raise ModelError("dtype= cannot change precision inside jit, vmap or grad.")
         if self.method == "newton":
             check_dense(task.model.entries.size)
 
     @property
-    def single(self) -> bool:
+    def float32(self) -> bool:
         return self.dtype is not None and np.dtype(self.dtype) == np.float32
 
 
@@ -85,16 +83,14 @@ def estimate(task: Task, settings: Settings) -> Fit:
     if is_traced():
         return maximise(task, settings)
     if not has_doubles():
-        for part in task.parts:
-            shared = {name: np.asarray(values)[None] for name, values in part.shared.items()}
-            refuse_spoiled({n: (shared | part.own)[n][:] for n in part.objective.shapes})
-        if settings.dtype is not None and not settings.single:
+        refuse_blurred(task)
+        if settings.dtype is not None and not settings.float32:
             raise ModelError("Double precision needs JAX's 64-bit mode: set JAX_ENABLE_X64=1.")
         settings = settings._replace(dtype=None)
     fit = maximise(task, settings)
     if task.count is None:
-        raise_for_data(task, fit.report)
-    if fit.report.reason.any():
+        raise_for_data(task, fit.optimum)
+    if fit.optimum.reason.any():
         warn(fit.message)
     return fit
 
@@ -104,45 +100,45 @@ def maximise(task: Task, settings: Settings) -> Fit:
     starts = settings.starts
     others: Iterable[Task]
     if isinstance(starts, Sequence) and starts:
-        report, refitted = _from_start(_restarted(task, starts[0]), settings)
+        optimum, refitted = _from_start(_restarted(task, starts[0]), settings)
         others = (_restarted(task, start) for start in starts[1:])
     else:
-        report, refitted = _from_start(task, settings)
+        optimum, refitted = _from_start(task, settings)
         others = map(
-            partial(_scattered, task, report, settings.seed),
+            partial(_scattered, task, optimum, settings.seed),
             range(check_count("starts", starts) - 1),
         )
-    reports = [report]
+    optima = [optimum]
     for other in others:
         found = _from_start(other, settings)[0]
-        report = multistart.better(report, found)
-        reports += [found] * (task.count is None)
+        optimum = multistart.better(optimum, found)
+        optima += [found] * (task.count is None)
 
     notes = []
     if refitted:
         which = "this fit" if task.count is None else f"{refitted:,} of the fits"
         notes.append(f"Single precision was not enough for {which}, so double was used.")
-    kind = "observed" if task.objective.form.target == "likelihood" else "posterior"
+    kind = "observed" if task.objective.signature.target == "likelihood" else "posterior"
     kind = "sandwich" if task.request.weighting == "sampling" else kind
-    fit = Fit(report, Outline.of(task, *notes), kind, Source.of(task), deferred=_covariance)
+    fit = Fit(optimum, Metadata.of(task, *notes), kind, Source.of(task), deferred=_covariance)
     if starts == 1 or task.count is not None or is_traced():
         return fit
-    modes = tuple(replace(fit, report=mode) for mode in multistart.distinct_modes(reports))
+    modes = tuple(replace(fit, optimum=mode) for mode in multistart.distinct_modes(optima))
     return replace(fit, modes=modes)
 
 
-def raise_for_data(task: Task, report: Report) -> None:
-    objective, reason = task.objective, int(report.reason)
+def raise_for_data(task: Task, optimum: Optimum) -> None:
+    objective, reason = task.objective, int(optimum.reason)
     if reason == Reason.BAD_VALUES:
         raise diagnose.bad_values(objective, task.arrays, task.kept, task.labels)
     if reason == Reason.IMPOSSIBLE or (
-        reason == Reason.UNDECIDED and not np.isfinite(report.value)
+        reason == Reason.UNDECIDED and not np.isfinite(optimum.value)
     ):
         raise diagnose.impossible(objective, task.arrays, task.kept)
     if reason == Reason.NAN_DERIVATIVE and objective.term_shape:
-        rows = diagnose.undifferentiable_rows(objective, task.inputs(), report.x)
+        rows = diagnose.undifferentiable_rows(objective, task.inputs(), optimum.x)
         if len(rows):
-            names = listed(np.array(task.model.entries.labels)[report.flags > 0])
+            names = listed(np.array(task.model.entries.labels)[optimum.flags > 0])
             raise DataError(
                 f"In {rows_named(rows if task.kept is None else task.kept[rows])} the log-density "
                 f"is finite but its derivative in {names} is not. Keep the input of each sqrt, log "
@@ -150,19 +146,21 @@ def raise_for_data(task: Task, report: Report) -> None:
             )
 
 
-def _from_start(task: Task, settings: Settings) -> tuple[Report, int]:
+def _from_start(task: Task, settings: Settings) -> tuple[Optimum, int]:
     size = task.objective.space.size
     dense = settings.method == "newton" or not size
     dense |= settings.method != "lbfgs" and size <= kernels.MOST_FOR_NEWTON
     if settings.optax and size:
         task = task.changed(_ascended(task, settings))
     if task.model.stochastic:
-        return Report(*map_members(task, kernels.report_unconfirmed, purpose="large")), 0
+        return Optimum(*map_members(task, kernels.describe_unconfirmed, purpose="large")), 0
     if is_traced():
         return map_members(task, traced.fit_dense if dense else traced.fit_sparse), 0
-    if task.count is None:
-        return fit_one(task.objective, task.arrays, dense, settings.single)
-    return fit_batch(task, dense, settings.single, settings.executor, settings.replicates)
+    if settings.executor is None:
+        found, refitted = drivers.solve(task, dense, settings.float32)
+    else:
+        found, refitted = cluster.solve(task, dense, settings.float32, settings.executor)
+    return found if task.count else Optimum(*(array[0, ...] for array in found)), refitted
 
 
 def _ascended(task: Task, settings: Settings) -> Any:
@@ -180,29 +178,32 @@ def _restarted(task: Task, start: Mapping[str, Any]) -> Task:
     return task.changed(assign(space.kinds, space.entries, options, task.count)[0])
 
 
-def _scattered(task: Task, first: Report, seed: Seed, number: int) -> Task:
+def _scattered(task: Task, first: Optimum, seed: Seed, number: int) -> Task:
     common = as_key(seed), np.int32(number)
     return task.changed(map_members(task, multistart.another_start, (first,), common))
 
 
+@lenient
 def _covariance(fit: Fit) -> Any:
     """The covariance that L-BFGS left until it was asked for."""
-    check_dense(fit.outline.entries.size)
+    check_dense(fit.metadata.entries.size)
     if fit.batched:
         return np.stack([member.cov for member in fit])
     if fit.source.fetch is None:
         raise ModelError("This fit no longer holds its data. Ask for the covariance beforehand.")
-    task, report = fit.source.fetch(), fit.report
+    task, optimum = fit.source.fetch(), fit.optimum
     objective, inputs = task.objective, task.inputs()
     if is_traced():
-        cov = kernels.report_sound(objective, inputs, report.x).cov
+        cov = kernels.describe_sound(objective, inputs, optimum.x).cov
         return jax.numpy.where(fit.ok, cov, np.nan)
     if fit.ok:
-        return np.asarray(objective.kernel(kernels.report_sound, "large")(inputs, report.x).cov)
-    if kernels.can_diagnose(objective) and report.reason not in (
+        return np.asarray(
+            kernel_for(objective, kernels.describe_sound, "large")(inputs, optimum.x).cov
+        )
+    if kernels.can_diagnose(objective) and optimum.reason not in (
         Reason.STOCHASTIC,
         Reason.BAD_VALUES,
         Reason.IMPOSSIBLE,
     ):
-        return finish(objective, inputs, report.x).cov
-    return np.full([len(report.estimate)] * 2, np.nan)
+        return drivers.carefully(task, optimum.x[None]).cov[0]
+    return np.full([len(optimum.estimate)] * 2, np.nan)

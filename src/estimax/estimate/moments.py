@@ -11,19 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from estimax.data import columns
+from estimax.data.columns import ARRAY, rows_named
+from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, check_choice, check_count, warn
 from estimax.estimate.engine import Settings, maximise, raise_for_data
 from estimax.information.bound import Spread
 from estimax.information.quantity import quantity
-from estimax.model import columns, simulation
 from estimax.model.batches import make_task
-from estimax.model.columns import ARRAY, rows_named
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, Inputs, Objective
-from estimax.model.quadrature import LEAK, far, integrate
 from estimax.model.task import Request, Task
-from estimax.report.table import Table, Tabular
+from estimax.parallel.kernels import kernel_for
+from estimax.results.table import Table, Tabular
+from estimax.simulate import simulation
+from estimax.simulate.quadrature import LEAK, far, integrate
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,6 +75,7 @@ class MomentFit(Spread):
         return not self.message
 
 
+@lenient
 def moments(
     model: Model | Any,
     data: Any = None,
@@ -160,7 +164,7 @@ def _model_moments(
     objective: Objective, inputs: Inputs, x: Array, scaling: Any, orders: Array
 ) -> Any:
     """Averaged over the rows; NaN for one that does not exist."""
-    p = objective.space.constrain(x, inputs[GIVEN])
+    p = objective.at(x, inputs)
     if (rule := simulation.rule(objective, p, inputs)) is None:
         raise ModelError(
             "The method of moments needs one-dimensional observations, with observed= or support=."
@@ -187,7 +191,7 @@ def _match(task: Task, orders: Sequence[int] | None) -> MomentFit:
     if len(set(powers)) != size or len(powers) != size or not size:
         raise ModelError(f"orders must be {size} different ones: one for each free dimension.")
     y = np.ravel(task.inputs()[simulation.response(objective)])
-    start = maximise(task, Settings()).report
+    start = maximise(task, Settings()).optimum
     raise_for_data(task, start)
     scaling = np.array([y.mean(), y.std() or 1.0])
     z = (y - scaling[0]) / scaling[1]
@@ -197,7 +201,7 @@ def _match(task: Task, orders: Sequence[int] | None) -> MomentFit:
         raise ModelError("The method of moments is for observations without covariates.")
     one = objective.with_rows(1)
     inputs = task.inputs() | {simulation.response(objective): y[:1]}
-    kernel = one.kernel(_model_moments)
+    kernel = kernel_for(one, _model_moments)
     # Differences, in units of the MLE's errors, also see a support that moves with a parameter.
     errors = np.sqrt(len(y) * np.diag(start.cov))[objective.space.independent()]
     logarithmic = objective.space.ends.logarithmic

@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 
 from estimax.model.objective import GIVEN, Inputs, Objective
-from estimax.results.fit import Report, array_module
+from estimax.results.fit import Optimum, array_module
 from estimax.solve.status import Reason, Status, is_valid, status_of
 
 
 def another_start(
-    objective: Objective, inputs: Inputs, first: Report, key: Array, number: Any
+    objective: Objective, inputs: Inputs, first: Optimum, key: Array, number: Any
 ) -> Array:
     """A further start, on the declared scale."""
     space, given, origin = objective.space, inputs[GIVEN], objective.start(inputs)
@@ -59,19 +59,19 @@ def elsewhere(
     )
 
 
-def better(best: Report, found: Report) -> Report:
-    """For each member, the better report. A valid estimate beats any other, however high."""
+def better(best: Optimum, found: Optimum) -> Optimum:
+    """For each member, the better optimum. A valid estimate beats any other, however high."""
     xp = array_module(found.reason)
 
-    def rank(report: Report) -> Any:
-        status = status_of(report.reason)
-        return 2 * is_valid(report.reason) + 1 * (status == Status.NOT_IDENTIFIED)
+    def rank(optimum: Optimum) -> Any:
+        status = status_of(optimum.reason)
+        return 2 * is_valid(optimum.reason) + 1 * (status == Status.NOT_IDENTIFIED)
 
     margin = 1e-7 + 1e-14 * xp.abs(xp.nan_to_num(best.value))
     higher = found.value > best.value + margin
     cleaner = (found.value > best.value - margin) & (found.reason < best.reason)
     wins = (rank(found) > rank(best)) | ((rank(found) == rank(best)) & (higher | cleaner))
-    return Report(
+    return Optimum(
         *(
             xp.where(xp.reshape(wins, wins.shape + (1,) * (a.ndim - wins.ndim)), a, b)
             for a, b in zip(found, best, strict=True)
@@ -79,15 +79,15 @@ def better(best: Report, found: Report) -> Report:
     )
 
 
-def distinct_modes(reports: list[Report]) -> list[Report]:
-    modes: list[Report] = []
-    for report in sorted((r for r in reports if is_valid(r.reason)), key=lambda r: -r.value):
-        errors = np.sqrt(np.diag(report.cov)) if report.cov.size else np.nan
+def distinct_modes(optima: list[Optimum]) -> list[Optimum]:
+    modes: list[Optimum] = []
+    for optimum in sorted((r for r in optima if is_valid(r.reason)), key=lambda r: -r.value):
+        errors = np.sqrt(np.diag(optimum.cov)) if optimum.cov.size else np.nan
         near = np.where(errors > 0, 0.01 * errors, np.inf)  # without an error, the value decides
         if not any(
-            abs(mode.value - report.value) < 1e-5 + 1e-13 * abs(mode.value)
-            and np.all(np.abs(mode.estimate - report.estimate) <= near)
+            abs(mode.value - optimum.value) < 1e-5 + 1e-13 * abs(mode.value)
+            and np.all(np.abs(mode.estimate - optimum.estimate) <= near)
             for mode in modes
         ):
-            modes.append(report)
+            modes.append(optimum)
     return modes

@@ -1,38 +1,32 @@
-"""Whether data survive being rounded to single precision."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Whether data survive being rounded to single precision, where JAX has no other."""
 
 import numpy as np
 
+from estimax.data.columns import describe
 from estimax.errors import DataError
-from estimax.execute.chunks import is_on_device
-from estimax.model.columns import describe
+from estimax.model.task import Task
 
 _SHARE = 1e-4  # of a column's range that rounding may take
 
 
-def spoiled(members: Mapping[str, Any]) -> np.ndarray:
-    """For each member along the first axis, whether rounding blurs any of its columns."""
-    found: Any = np.zeros(1, bool)
-    for values in members.values():
-        if is_on_device(values) or values.dtype.itemsize <= 2 or values.dtype == np.float32:
-            continue
-        with np.errstate(over="ignore", invalid="ignore"):
-            error = np.abs(values.astype(np.float32) - values)
-            if error.any():
-                spread = np.ptp(values, axis=1) if values.ndim > 1 else 0
-                error = error.max(axis=1) if values.ndim > 1 else error
-                size = np.abs(values[:, 0] if values.ndim > 1 else values)
-                blurred = error > _SHARE * np.where(spread > 0, spread, size)
-                found = found | blurred.reshape(len(values), -1).any(axis=1)
-    return found
+def refuse_blurred(task: Task) -> None:
+    for objective, own, shared, _ in task.parts:
+        for name in objective.shapes:
+            members = np.asarray(own[name][:]) if name in own else np.asarray(shared[name])[None]
+            if _is_blurred(members if members.ndim > 1 else members[:, None]):
+                raise DataError(
+                    f"JAX's 64-bit mode is off, and single precision would blur {describe(name)}. "
+                    "Set JAX_ENABLE_X64=1, or centre and rescale the values."
+                )
 
 
-def refuse_spoiled(members: Mapping[str, Any]) -> None:
-    for name, values in members.items():
-        if spoiled({name: np.asarray(values)}).any():
-            raise DataError(
-                f"JAX's 64-bit mode is off, and single precision would blur {describe(name)}. "
-                "Set JAX_ENABLE_X64=1, or centre and rescale the values."
-            )
+def _is_blurred(members: np.ndarray) -> bool:
+    """For any member along the first axis. Its rows are along the second."""
+    if members.dtype.itemsize <= 2 or members.dtype == np.float32:
+        return False
+    with np.errstate(over="ignore", invalid="ignore"):
+        error, spread = (
+            np.abs(members.astype(np.float32) - members).max(axis=1),
+            np.ptp(members, axis=1),
+        )
+        return bool(np.any(error > _SHARE * np.where(spread > 0, spread, np.abs(members[:, 0]))))

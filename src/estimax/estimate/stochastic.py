@@ -1,6 +1,7 @@
 """Ascent by any optax optimiser, on all the data or on minibatches."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from estimax.execute.chunks import floats, pick
-from estimax.execute.devices import is_traced
-from estimax.execute.workers import progress_bar
+from estimax.accelerate import compiled
+from estimax.data.arrays import floats, pick
+from estimax.environment import is_traced
 from estimax.model.independence import require_independent, require_terms
 from estimax.model.objective import GIVEN, KEY, WEIGHTS, Inputs, Objective
-from estimax.model.seeds import Seed, as_generator, as_key
+from estimax.parallel.chunks import progress_bar
+from estimax.parallel.kernels import kernel_for
+from estimax.simulate.seeds import Seed, as_generator, as_key
 from estimax.solve.newton import off_round_numbers
 
 _STRIDE = 100  # steps in one compiled call
@@ -46,7 +49,7 @@ def _ascend(
     names: tuple[str, ...] = ()
     if batch_size is not None and batch_size < n:
         require_terms(objective, "batch_size=")
-        require_independent(objective, arrays, "batch_size=")
+        require_independent(objective, "batch_size=")
         names = objective.rows + (WEIGHTS,) * (WEIGHTS in arrays)
         objective = objective.with_rows(batch_size)
     rest = {name: floats(values) for name, values in arrays.items() if name not in names}
@@ -60,7 +63,7 @@ def _ascend(
             inputs[KEY] = jax.random.fold_in(key, i)
 
             def loss(x: Array) -> Array:
-                p = objective.space.constrain(x, inputs[GIVEN])
+                p = objective.at(x, inputs)
                 total = objective.log_likelihood(p, inputs) + share * objective.penalty(x, p)
                 return -total / objective.n_terms
 
@@ -86,7 +89,10 @@ def _ascend(
     latest: dict[Any, Any] = objective.cached("optimiser", dict)
     if (method, share) not in latest:
         latest.clear()
-        latest[method, share] = objective.compile(begin, "once"), objective.compile(stride, "large")
+        latest[method, share] = (
+            compiled(partial(begin, objective), "once"),
+            compiled(partial(stride, objective), "large"),
+        )
     begun, strode = latest[method, share]
     rng = as_generator(seed)
 
@@ -102,7 +108,7 @@ def _ascend(
                 strode(carry, draw(_STRIDE), rest, left, as_key(rng.integers(2**62)))
             )
             bar.update(int(left))
-    return np.asarray(objective.kernel(_declared, "once")(carry[0], rest[GIVEN]))
+    return np.asarray(kernel_for(objective, _declared, "once")(carry[0], rest[GIVEN]))
 
 
 def _declared(objective: Objective, x: Array, given: Array) -> Array:

@@ -1,6 +1,7 @@
 """A fit inside a caller's `jit`, `vmap` or `grad`, differentiable in everything it depends on."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,41 +9,46 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from estimax.environment import is_plain, lenient, plain
 from estimax.estimate import kernels
 from estimax.model.objective import Inputs, Objective
-from estimax.program.flat import Program
-from estimax.results.fit import Report
+from estimax.parallel import guard
+from estimax.results.fit import Optimum
 from estimax.solve.lbfgs import curvature_product
+from estimax.solve.linalg import invert
 from estimax.solve.status import Reason
-from estimax.solve.terrain import when
-from estimax.solve.whiten import invert
+from estimax.solve.surface import when
+from estimax.structure.program import Program, has_custom_derivative
 
 
-def fit_dense(objective: Objective, inputs: Inputs) -> Report:
+def fit_dense(objective: Objective, inputs: Inputs) -> Optimum:
     return _fit(objective, inputs, dense=True)
 
 
-def fit_sparse(objective: Objective, inputs: Inputs) -> Report:
+def fit_sparse(objective: Objective, inputs: Inputs) -> Optimum:
     """By L-BFGS, without a covariance."""
     return _fit(objective, inputs, dense=False)
 
 
-def _fit(objective: Objective, inputs: Inputs, dense: bool) -> Report:
-    def solve(inputs: Inputs) -> Report:
+def _fit(objective: Objective, inputs: Inputs, dense: bool) -> Optimum:
+    def solve(inputs: Inputs) -> Optimum:
         if not objective.space.size:
             return kernels.fit_nothing(objective, inputs)
         found = (kernels.fit_newton if dense else kernels.fit_lbfgs)(objective, inputs)
         if not kernels.can_diagnose(objective):
             return found
 
-        def finish() -> Report:
-            finished = kernels.fit_carefully(objective, inputs, found.x)
+        def finish() -> Optimum:
+            with plain():
+                finished = kernels.fit_carefully(objective, inputs, found.x)
             return finished if dense else finished._replace(cov=found.cov)
 
-        return when(found.reason == Reason.UNDECIDED, finish, found)
+        # There is no host to go back to, so the guard hands its doubts to the careful solver too.
+        is_sure = is_plain() or guard.holds(partial(objective, inputs=inputs), kernels.claim(found))
+        return when((found.reason == Reason.UNDECIDED) | ~jnp.asarray(is_sure), finish, found)
 
-    def describe(x: Array, inputs: Inputs) -> Report:
-        return kernels.report_sound(objective, inputs, x, dense)
+    def describe(x: Array, inputs: Inputs) -> Optimum:
+        return kernels.describe_sound(objective, inputs, x, dense)
 
     if not objective.space.size:
         return solve(inputs)
@@ -53,11 +59,12 @@ def _fit(objective: Objective, inputs: Inputs, dense: bool) -> Report:
     describer, describer_values = _open(describe, x, inputs)
 
     @jax.custom_jvp
-    def fit(inputs: Inputs, values: Any) -> Report:
+    def fit(inputs: Inputs, values: Any) -> Optimum:
         return solver(values[0], inputs)
 
     @fit.defjvp
-    def implicit(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Report, Report]:
+    @lenient
+    def implicit(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Optimum, Optimum]:
         """The gradient stays zero as the inputs move: the implicit function theorem."""
         found = fit(*primals)
         gradient = jax.grad(lambda x, inputs, values: target(values[1], x, inputs))
@@ -73,18 +80,17 @@ def _fit(objective: Objective, inputs: Inputs, dense: bool) -> Report:
             (move, *tangents),
         )[1]
         valid = jnp.where(found.reason == Reason.SOUND, 1.0, np.nan)
-        return found, Report(*(t if t.dtype == jax.float0 else t * valid for t in change))
+        return found, Optimum(*(t if t.dtype == jax.float0 else t * valid for t in change))
 
     return fit(inputs, (solver_values, target_values, describer_values))
 
 
-def _open(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], list[Any]]:
+def _open[T](function: Callable[..., T], *args: object) -> tuple[Callable[..., T], list[Array]]:
     """`function` with the traced values that it closes over as a first argument, and those."""
-    program = Program(function, *args, differentiable=True)
+    program = Program(function, *args, whole=has_custom_derivative)
     traced = {i: v for i, v in program.constants.items() if isinstance(v, jax.core.Tracer)}
-    ids = [*traced, *(i for group in program.arguments for i in group)]
 
-    def opened(values: list[Any], *args: Any) -> Any:
-        return program.finish(dict(zip(ids, [*values, *jax.tree.leaves(args)], strict=True)), {})
+    def opened(values: list[Array], *args: object) -> T:
+        return program.run(args, constants=dict(zip(traced, values, strict=True)))
 
     return opened, list(traced.values())

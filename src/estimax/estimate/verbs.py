@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from estimax.environment import lenient
 from estimax.estimate.engine import Settings, estimate
 from estimax.model.batches import make_task
 from estimax.model.model import Model
-from estimax.model.seeds import Seed
 from estimax.model.task import Request
 from estimax.results.fit import Fit
+from estimax.simulate.seeds import Seed
 
 
+@lenient
 def mle(
     model: Model,
     data: Any,
@@ -73,6 +75,7 @@ def mle(
     return estimate(make_task(model, data, request), settings)
 
 
+@lenient
 def map_estimate(
     model: Model,
     data: Any,

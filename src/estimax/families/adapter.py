@@ -10,7 +10,15 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from estimax.errors import ModelError, unknown
-from estimax.families.base import Kinds, Observed, changed, number_or_column, remembered, response
+from estimax.families.base import (
+    Family,
+    Kinds,
+    Observed,
+    changed,
+    number_or_column,
+    remembered,
+    response,
+)
 from estimax.model.model import Model
 from estimax.model.parameters import Interval, Parameter
 
@@ -62,7 +70,7 @@ def from_distribution(
         constants = {name: number_or_column(value, data) for name, value in arguments.items()}
         return distribution(**constants, **{name: p[name] for name in kinds})
 
-    return Model(build, kinds, observed=observed)
+    return Family(build, kinds, observed=observed)
 
 
 def _from_moment(kind: Parameter, name: str, observed: Observed) -> Parameter:

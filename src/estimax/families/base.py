@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from estimax.data import columns
+from estimax.data.layout import View
 from estimax.errors import DataError, ModelError, listed
-from estimax.model import columns
-from estimax.model.layout import View
-from estimax.model.model import Model, Shortcuts, check_model
+from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter
-from estimax.model.simulation import sampler
-from estimax.model.task import Request, bind, outline
+from estimax.model.task import Request, bind, unshaped
+from estimax.simulate.simulation import sampler
 
 type Observed = str | bool
 type Kinds = dict[str, Parameter]
@@ -55,11 +55,11 @@ class Family(Model):
         prepare: Callable[[Any], Any] | None = None,
         centre: Centre | None = None,
         inner: Model | None = None,
-        shortcuts: Shortcuts | None = None,
+        is_unbounded: Callable[[np.ndarray], bool] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(log_density, params, **options)
-        vars(self).update(centre=centre, inner=inner, shortcuts=shortcuts, _prepare=prepare)
+        vars(self).update(centre=centre, inner=inner, is_unbounded=is_unbounded, _prepare=prepare)
 
     def prepare(self, data: Any) -> Any:
         return data if self._prepare is None else self._prepare(data)
@@ -72,7 +72,7 @@ class Family(Model):
             changes["priors"] = kept | dict(changes["priors"] or {})
         replaced = super().replace(**changes)
         if set(changes) <= {"priors"}:  # the likelihood is the same
-            vars(replaced)["shortcuts"] = self.shortcuts
+            vars(replaced)["is_unbounded"] = self.is_unbounded
         return replaced
 
 
@@ -212,6 +212,6 @@ def drawn(model: Model, key: Array, p: Namespace, data: Any) -> Any:
     raws, request = columns.split(data), Request()
     layout = model.layout(raws, lambda _: False)
     inputs = {name: jnp.asarray(raws[name], float) for name, _ in layout}
-    objective = bind(model, outline(model, layout, request, None)[0], inputs, request)
+    objective = bind(model, unshaped(model, layout, request, None)[0], inputs, request)
     found = sampler(objective, p, inputs)(key)
     return found.get(columns.ARRAY, found)

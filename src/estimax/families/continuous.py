@@ -13,7 +13,7 @@ from jax import Array
 from jax.scipy.special import gammaln
 
 from estimax.errors import check_count
-from estimax.families import densities, shortcuts
+from estimax.families import densities
 from estimax.families.base import Centre, Kinds, Observed, family, remembered, started_by
 from estimax.model.model import Model
 from estimax.model.parameters import Covariance, Interval, Positive, Real
@@ -42,6 +42,14 @@ def _multivariate_normal(p: Any, _: Any) -> Any:
     return densities.MultivariateNormal(p.mean, p.cov, **_UNCHECKED)
 
 
+def _is_collinear(y: np.ndarray) -> bool:
+    """To the digits of a covariance. A search would find nothing there but rounding."""
+    centred = y - y[0]
+    centred -= centred.mean(axis=0)
+    lengths = np.linalg.norm(centred, axis=0)
+    return not lengths.all() or np.linalg.matrix_rank(centred / lengths, 3e-8) < len(lengths)
+
+
 def is_gaussian(model: Model | None) -> bool:
     return model is not None and model.log_density in (_normal, _multivariate_normal)
 
@@ -68,9 +76,7 @@ def multivariate_normal(d: int, *, observed: Observed = True) -> Model:
         return jnp.mean(y, axis=0), centred.T @ centred / len(y)
 
     kinds = {"mean": Real(shape=check_count("d", d)), "cov": Covariance(d)}
-    return family(
-        _multivariate_normal, kinds, start, observed, shortcuts=shortcuts.MULTIVARIATE_NORMAL
-    )
+    return family(_multivariate_normal, kinds, start, observed, is_unbounded=_is_collinear)
 
 
 @remembered
@@ -112,7 +118,6 @@ def laplace(*, observed: Observed = True) -> Model:
         _location_scale(),
         start,
         observed,
-        shortcuts=shortcuts.LAPLACE,
     )
 
 

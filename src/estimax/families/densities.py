@@ -13,10 +13,10 @@ from numpyro.distributions import constraints
 from scipy.special import zeta
 
 from estimax.errors import DataError
-from estimax.program.rules import SHIFT, polynomial, stirling_tail
-from estimax.solve.whiten import eliminate
+from estimax.model.gamma import SHIFT, polynomial, stirling_tail
+from estimax.simulate.samplers import draw
+from estimax.solve.linalg import SMALL_MATRIX, eliminate
 
-SMALL_MATRIX = 16  # up to this size `eliminate` is faster than LAPACK
 _MOST_UNROLLED = 4  # a few columns vectorise far better one by one than as a thin matrix
 
 
@@ -80,8 +80,7 @@ class Binomial(Plain):
         n, shape = jnp.asarray(self.total_count, float), self.shape(sample_shape)
         if n.dtype != np.float64:  # then an integer might not hold it
             return jax.random.binomial(key, n, self.probs, shape).astype(int)
-        counts = dist.BinomialProbs(self.probs, n.astype(int), validate_args=False)
-        return counts.sample(key, sample_shape)
+        return draw(dist.BinomialProbs(self.probs, n, validate_args=False), key, shape)
 
     @property
     def probs(self) -> Array:
@@ -159,8 +158,8 @@ class NegativeBinomial(Plain):
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         first, second = jax.random.split(key)
         size = 1 / jnp.maximum(self.dispersion, 1e-12)
-        factor = jax.random.gamma(first, size, self.shape(sample_shape)) / size
-        return jax.random.poisson(second, self.rate * factor)
+        factor = draw(dist.Gamma(size, size, validate_args=False), first, self.shape(sample_shape))
+        return draw(Poisson(self.rate * factor), second)
 
     @property
     def mean(self) -> Array:

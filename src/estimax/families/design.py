@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from estimax.data import columns
+from estimax.data.columns import ARRAY, Column
 from estimax.errors import DataError, ModelError, check_count, listed, optional, unknown
-from estimax.model import columns
-from estimax.model.columns import ARRAY, Column
 
 type Predictors = str | Sequence[str] | int
 

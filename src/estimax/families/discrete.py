@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from estimax.data import columns
 from estimax.errors import ModelError, check_count
 from estimax.families import densities
 from estimax.families.base import (
+    Family,
     Observed,
     changed,
     family,
@@ -23,7 +25,6 @@ from estimax.families.base import (
     response,
 )
 from estimax.families.design import coded, raw_columns
-from estimax.model import columns
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval, Positive, Simplex
@@ -69,7 +70,7 @@ def binomial(trials: int | str, *, observed: Observed | None = None) -> Model:
         return jnp.mean(response(observed, data)) / jnp.mean(1.0 * number_or_column(trials, data))
 
     kinds = {"probability": Interval(0, 1, init=start)}
-    return Model(distribution, kinds, observed=observed, independent=True)
+    return Family(distribution, kinds, observed=observed, independent=True)
 
 
 @remembered

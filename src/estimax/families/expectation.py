@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from estimax.environment import is_traced, lenient
 from estimax.errors import DataError, ModelError, check_count, warn
 from estimax.estimate.engine import Settings, maximise, raise_for_data
-from estimax.execute.devices import is_traced
-from estimax.execute.workers import progress_bar
 from estimax.families import gaussians
 from estimax.families.mixtures import Mixture
 from estimax.families.steps import Numerical, Step, log_parts
@@ -23,11 +22,13 @@ from estimax.model.batches import make_task
 from estimax.model.independence import require_independent
 from estimax.model.model import Model
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
-from estimax.model.seeds import Seed, as_generator
-from estimax.model.simulation import observed_column
 from estimax.model.task import Request, Task, alone
-from estimax.results.context import Outline, Source
+from estimax.parallel.chunks import progress_bar
+from estimax.parallel.kernels import kernel_for
+from estimax.results.context import Metadata, Source
 from estimax.results.fit import Fit
+from estimax.simulate.seeds import Seed, as_generator
+from estimax.simulate.simulation import observed_column
 from estimax.solve.status import Reason, is_valid
 
 _MOST_FOR_RESTARTS = 10_000  # rows; larger data are sampled until the best start is known
@@ -51,7 +52,7 @@ class MixtureFit(Fit):
         """The chance that each row came from each component; by default for the fitted rows."""
         task = self.task_for(model, data)
         check_values(task)
-        found = np.asarray(task.objective.kernel(_responsibilities)(task.inputs()))
+        found = np.asarray(kernel_for(task.objective, _responsibilities)(task.inputs()))
         if np.isnan(found).any():
             row = np.flatnonzero(np.isnan(found).any(axis=-1))[0]
             raise DataError(f"No component can give row {row}, so it has no responsibilities.")
@@ -68,6 +69,7 @@ class Run(NamedTuple):
     collapsed: bool
 
 
+@lenient
 def em(
     model: Model,
     data: Any,
@@ -117,7 +119,7 @@ def em(
     check_values(task)
     if WEIGHTS in task.arrays and not np.all(task.inputs()[WEIGHTS] >= 0):
         raise diagnose.bad_values(task.objective, task.arrays, task.kept)
-    require_independent(task.objective, task.arrays, "EM")
+    require_independent(task.objective, "EM")
     if len(task.objective.term_shape) != 1:
         raise DataError(
             f"EM needs one observation in each row, but there are {task.objective.term_shape}. "
@@ -136,20 +138,20 @@ def em(
         if sample is not task and not run.collapsed:
             run = _climb(stepper(task), run.estimate, steps, tolerance * _size(task))
         fit = _finished(task, run.estimate)
-        if best is None or is_valid(fit.report.reason):
+        if best is None or is_valid(fit.optimum.reason):
             best = fit, run
-        if is_valid(fit.report.reason):
+        if is_valid(fit.optimum.reason):
             break
     assert best is not None
     fit, run = best
-    raise_for_data(task, fit.report)
+    raise_for_data(task, fit.optimum)
 
     note = f"The best of {starts} EM runs took {len(run.history)} steps."
     if lost := len(runs) - len(sound):
         note += f" In {lost} of the runs a component collapsed."
-    outline = replace(fit.outline, notes=(*fit.outline.notes, note))
+    metadata = replace(fit.metadata, notes=(*fit.metadata.notes, note))
     found = MixtureFit(
-        fit.report, outline, fit.cov_kind, fit.source, (), fit.deferred, np.array(run.history)
+        fit.optimum, metadata, fit.cov_kind, fit.source, (), fit.deferred, np.array(run.history)
     )
     if not found.ok:
         warn(found.message)
@@ -216,7 +218,7 @@ def _starts(task: Task, method: Any, count: int, rng: np.random.Generator) -> It
     # Named components play different parts, which their own starts know and a partition does not.
     if task.request.init or getattr(model, "component", None) is None:
         count -= 1
-        yield np.asarray(objective.kernel(_own_start, "once")(inputs))
+        yield np.asarray(kernel_for(objective, _own_start, "once")(inputs))
     observed = observed_column(model)
     k = model.params["weights"].shape[-1]
     for number in range(count):
@@ -251,8 +253,8 @@ def _partition(table: np.ndarray, k: int, rng: np.random.Generator, rounds: int)
 
 def _finished(task: Task, estimate: np.ndarray) -> Fit:
     fit = _maximised(task, _in_order(task, estimate))
-    ordered = _in_order(task, fit.report.estimate)
-    if fit.ok and not np.array_equal(ordered, fit.report.estimate):
+    ordered = _in_order(task, fit.optimum.estimate)
+    if fit.ok and not np.array_equal(ordered, fit.optimum.estimate):
         return _maximised(task, ordered)
     return fit
 
@@ -260,9 +262,9 @@ def _finished(task: Task, estimate: np.ndarray) -> Fit:
 def _maximised(task: Task, estimate: np.ndarray) -> Fit:
     task = task.changed(estimate)
     if gaussians.suits(task) and task.objective.space.size <= _MOST_FOR_SUMS:
-        report = gaussians.Gaussian(task).finish(estimate)
-        if report.reason == Reason.SOUND:
-            return Fit(report, Outline.of(task), "observed", Source.of(task))
+        optimum = gaussians.Gaussian(task).finish(estimate)
+        if optimum.reason == Reason.SOUND:
+            return Fit(optimum, Metadata.of(task), "observed", Source.of(task))
     return maximise(task, Settings())
 
 
@@ -275,14 +277,16 @@ def _in_order(task: Task, estimate: np.ndarray) -> np.ndarray:
     stacked = [name for name, values in named.items() if np.shape(values) != own.get(name)]
     keys = named[stacked[min(1, len(stacked) - 1)]].reshape(len(named["weights"]), -1)[:, 0]
     with suppress(NotImplementedError):
-        means = np.asarray(task.objective.kernel(_means, "once")(task.inputs() | {GIVEN: estimate}))
+        means = np.asarray(
+            kernel_for(task.objective, _means, "once")(task.inputs() | {GIVEN: estimate})
+        )
         keys = means if np.isfinite(means).all() and np.ptp(means) > 0 else keys
     order = np.argsort(keys, kind="stable")
     return model.entries.join(named | {name: named[name][order] for name in stacked})
 
 
 def _means(objective: Objective, inputs: Inputs) -> Array:
-    p = objective.model.entries.split(inputs[GIVEN])
+    p = objective.given(inputs)
     found = objective.model.log_density(p, objective.view(inputs))
     first = (..., *[0] * found.event_dim)
     return jnp.stack([jnp.mean(jnp.asarray(each.mean)[first]) for each in found.components])
@@ -293,5 +297,5 @@ def _own_start(objective: Objective, inputs: Inputs) -> Array:
 
 
 def _responsibilities(objective: Objective, inputs: Inputs) -> Array:
-    p = objective.model.entries.split(inputs[GIVEN])
+    p = objective.given(inputs)
     return jax.nn.softmax(log_parts(objective.model, p, objective.view(inputs)))

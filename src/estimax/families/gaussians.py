@@ -13,23 +13,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from estimax.accelerate import compiled
+from estimax.data.arrays import floats, padded
+from estimax.environment import on_cpu
 from estimax.estimate import kernels
-from estimax.execute.chunks import floats, padded
-from estimax.execute.compile import compiled
-from estimax.execute.devices import on_cpu
-from estimax.execute.workers import in_parallel
 from estimax.families.continuous import is_gaussian
 from estimax.families.steps import THINNEST, Step
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
 from estimax.model.parameters import Covariance, Positive, Real, Simplex
 from estimax.model.task import Task
-from estimax.program.derivatives import expand
-from estimax.program.flat import rewrite
-from estimax.program.rules import FAST
-from estimax.results.fit import Report
+from estimax.parallel.chunks import in_chunks
+from estimax.parallel.kernels import kernel_for
+from estimax.results.fit import Optimum
 from estimax.solve import newton
-from estimax.solve.whiten import eliminate
+from estimax.solve.derivatives import expand
+from estimax.solve.linalg import eliminate
 
 _BLOCK, _BLOCKS_A_CALL = 256, 256
 _MOST_FUSED = 12  # for matrices up to this size, a fused loop beats the library's product
@@ -62,7 +61,7 @@ class Gaussian:
         _, (_, mean), (_, spread) = task.model.entries.shapes
         self.scalar = len(mean) == 1
         self.pooled = len(spread) == (0 if self.scalar else 2)
-        y = np.asarray(inputs[task.objective.form.layout[0][0]])
+        y = np.asarray(inputs[task.objective.signature.layout[0][0]])
         self.y = y.reshape(len(y), -1)
         self.counts = np.asarray(inputs.get(WEIGHTS, np.ones(len(y), y.dtype)))
         size = _BLOCK * min(_BLOCKS_A_CALL, math.ceil(len(y) / _BLOCK))
@@ -88,16 +87,16 @@ class Gaussian:
         return Step(float(value), after, self._has_collapsed(sizes, means, cov))
 
     @np.errstate(all="ignore")
-    def finish(self, estimate: np.ndarray) -> Report:
+    def finish(self, estimate: np.ndarray) -> Optimum:
         """The usual Newton climb, with a Hessian far cheaper than differentiation gives."""
         objective = self.objective
         inputs = {GIVEN: floats(estimate), WEIGHTS: self.counts}
-        state, trial = jax.device_get(objective.kernel(_begin, "once")(inputs[GIVEN]))
+        state, trial = jax.device_get(kernel_for(objective, _begin, "once")(inputs[GIVEN]))
         while state.outcome == newton.CLIMBING:
             means, _, whiten, sums = self._sums(_expansion, trial)
-            step = objective.kernel(_newton_step, "large")
+            step = kernel_for(objective, _newton_step, "large")
             state, trial = jax.device_get(step(state, inputs[GIVEN], means, whiten, *sums))
-        return jax.device_get(objective.kernel(_conclude, "once")(state, inputs))
+        return jax.device_get(kernel_for(objective, _conclude, "once")(state, inputs))
 
     def _chunk(self, start: int, size: int) -> tuple[Any, Any]:
         y, counts = self.y[start : start + size], self.counts[start : start + size]
@@ -115,12 +114,12 @@ class Gaussian:
             root = whiten = cov * np.nan
         log_root = np.log(np.diagonal(root, axis1=1, axis2=2) * math.sqrt(2 * math.pi))
         heights = np.log(weights / weights.sum()) - log_root.sum(axis=1)
-        kernel = model.cached(statistic, lambda: compiled(partial(_total, statistic), "latency"))
+        kernel = model.cached(statistic, lambda: compiled(partial(_total, statistic), "often"))
 
-        def one(chunk: Any) -> Any:
-            return jax.device_get(kernel(heights, means, whiten, chunk))
+        def one(number: int, _: int) -> Any:
+            return jax.device_get(kernel(heights, means, whiten, self.chunks[number]))
 
-        found = in_parallel(one, self.chunks) if self.chunks[1:] else map(one, self.chunks)
+        found = in_chunks(one, len(self.chunks), 1)
         return means, root, whiten, [np.sum(each, axis=0) for each in zip(*found, strict=True)]
 
     def _packed(self, sizes: Any, means: Any, scatter: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -156,7 +155,7 @@ def _total(statistic: Any, heights: Array, means: Array, whiten: Array, chunk: A
         return value, *statistic(u, (shares / total)[:, None], counts[None, None])
 
     def add(totals: Any, block: tuple[Array, Array]) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, totals, rewrite(one, FAST)(*block)), None
+        return jax.tree.map(jnp.add, totals, one(*block)), None
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, chunk[0][0], chunk[1][0]))
     return lax.scan(add, zeros, chunk)[0]
@@ -222,6 +221,5 @@ def _newton_step(
     return state, space.declared(state.trial, given)
 
 
-def _conclude(objective: Objective, state: newton.State, inputs: Inputs) -> Report:
-    found = newton.conclude(state.x, state.here, state.outcome, objective.space.ends)
-    return kernels.report(objective, inputs, found)
+def _conclude(objective: Objective, state: newton.State, inputs: Inputs) -> Optimum:
+    return kernels.conclude(objective, inputs, state.x, state.here, state.outcome)

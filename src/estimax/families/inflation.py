@@ -22,6 +22,7 @@ from estimax.families.base import (
 from estimax.families.discrete import log_chances
 from estimax.model.model import Model
 from estimax.model.parameters import Interval
+from estimax.simulate.samplers import draw
 
 
 class ZeroInflated(tails.Tailed):
@@ -49,7 +50,7 @@ class ZeroInflated(tails.Tailed):
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         first, second = jax.random.split(key)
         zero = jax.random.bernoulli(first, jnp.exp(self.log_zero), self.shape(sample_shape))
-        return jnp.where(zero, 0, self.base.expand(self.batch_shape).sample(second, sample_shape))
+        return jnp.where(zero, 0, draw(self.base, second, zero.shape))
 
     @property
     def mean(self) -> Array:

@@ -10,22 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from estimax.data import columns
+from estimax.data.layout import Layout, present
+from estimax.environment import is_traced, lenient
 from estimax.errors import ModelError, listed, unknown
-from estimax.execute.compile import compiled
-from estimax.execute.devices import is_traced
-from estimax.families import modes
 from estimax.families.base import Family, drawn, extended_by, remembered
-from estimax.model import columns
+from estimax.latent import laplace
 from estimax.model.entries import Entries
-from estimax.model.layout import Layout, present
-from estimax.model.members import map_members
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
-from estimax.model.objective import GIVEN, Inputs, Objective
+from estimax.model.objective import Inputs, Objective
 from estimax.model.parameters import Interval
-from estimax.model.simulation import can_simulate
-from estimax.report.table import Table, Tabular
+from estimax.parallel.members import map_members
 from estimax.results.fit import Fit
+from estimax.results.table import Table, Tabular
+from estimax.simulate.simulation import can_simulate
 
 _MOST_DENSE = 3000  # effects; the derivatives of a larger Hessian would not fit in memory
 
@@ -69,7 +68,7 @@ class Effects:
         pieces = [own(kind).reshape(self.groups, -1) for kind in self.kinds.values()]
         return lax.stop_gradient(jnp.concatenate(pieces, axis=1))
 
-    def log_joint(self, p: Namespace, data: Any) -> modes.LogJoint:
+    def log_joint(self, p: Namespace, data: Any) -> laplace.LogJoint:
         def function(u: Array) -> Array:
             whole = extended_by(p, self.values(u))
             jacobian = sum(self.kinds[name].log_jacobian(x) for name, x in self.free(u).items())
@@ -80,7 +79,7 @@ class Effects:
 
     def log_marginal(self, p: Namespace, data: Any) -> Array:
         frozen = self.log_joint(lax.stop_gradient(p), data)
-        return modes.log_integral(self.log_joint(p, data), frozen, self.start(data))
+        return laplace.log_integral(self.log_joint(p, data), frozen, self.start(data))
 
     def simulate(self, key: Array, p: Namespace, data: Any) -> Any:
         """New effects from their priors, and then new data."""
@@ -106,14 +105,14 @@ class Marginal(Family):
 
         def coupled(arrays: Inputs) -> Array:
             data, kinds = present(layout, arrays), vars(self.params)
-            p = {n: k.constrain(0.3 * modes.irregular(k.free_shape)) for n, k in kinds.items()}
+            p = {n: k.constrain(0.3 * laplace.irregular(k.free_shape)) for n, k in kinds.items()}
             function, u = self.effects.log_joint(Namespace(p), data), self.effects.start(data)
-            u = u + 0.1 * modes.irregular(u.shape)
-            return modes.is_coupled(function, u, modes.curvature(function, u)[2])
+            u = u + 0.1 * laplace.irregular(u.shape)
+            return laplace.is_coupled(function, u, laplace.curvature(function, u)[2])
 
         found = columns.read_all(raws, dict(layout))
         arrays = {name: np.asarray(column.values, float) for name, column in found.items()}
-        if compiled(coupled, "once")(arrays):
+        if jax.jit(coupled)(arrays):
             raise ModelError(
                 f"The entries of {listed(self.effects.kinds)} along the first axis are not "
                 "independent groups: some term or prior involves two of them. Pass dense=True."
@@ -121,6 +120,7 @@ class Marginal(Family):
 
 
 @remembered
+@lenient
 def marginalize(model: Model, effects: str | Sequence[str], *, dense: bool = False) -> Model:
     """A model of the remaining parameters, with `effects` integrated out by Laplace's method.
 
@@ -187,6 +187,7 @@ class RandomEffects(Tabular):
         return Table("Random effects", found | {"mode": modes.ravel(), "stderr": errors.ravel()})
 
 
+@lenient
 def random_effects(fit: Fit, *, model: Model | None = None, data: Any = None) -> RandomEffects:
     """The likeliest effects, given the data and the fit of a model from `ex.marginalize`.
 
@@ -204,8 +205,8 @@ def random_effects(fit: Fit, *, model: Model | None = None, data: Any = None) ->
 
 def _conditional(objective: Objective, inputs: Inputs) -> tuple[Namespace, Namespace]:
     effects, data = objective.model.effects, objective.view(inputs)  # type: ignore[attr-defined]
-    p = objective.model.entries.split(inputs[GIVEN])
-    peak = modes.climb(effects.log_joint(p, data), effects.start(data))
+    p = objective.given(inputs)
+    peak = laplace.climb(effects.log_joint(p, data), effects.start(data))
     spread = jnp.sqrt(jnp.sum(peak.axes**2 / peak.pivots[:, None], axis=-1))
     values, errors = jax.jvp(effects.values, (peak.at,), (spread,))
     errors = {

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
+from estimax.data import columns
 from estimax.errors import DataError, ModelError, listed
 from estimax.families import tails
 from estimax.families.base import (
@@ -21,10 +22,10 @@ from estimax.families.base import (
 )
 from estimax.families.design import raw_columns
 from estimax.families.tails import Tailed, Tails, guarded_log_prob, log_between, log_tails
-from estimax.model import columns
 from estimax.model.distributions import unwrapped
 from estimax.model.model import Model
-from estimax.model.quadrature import Panels, far, integrate
+from estimax.simulate.quadrature import Panels, far, integrate
+from estimax.simulate.samplers import draw
 
 type Limit = float | str
 
@@ -114,7 +115,7 @@ class Censored(_Limited):
         return log_tails(self.base, x)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
-        drawn = self.base.expand(self.batch_shape).sample(key, sample_shape)
+        drawn = draw(self.base, key, self.shape(sample_shape))
         return jnp.clip(drawn, self.low, self.high)
 
 

@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
+from estimax.data.layout import View
 from estimax.errors import ModelError, check_count, listed
 from estimax.families import tails
 from estimax.families.base import (
@@ -22,10 +23,10 @@ from estimax.families.base import (
     united,
 )
 from estimax.families.scope import Scopes
-from estimax.model.layout import View
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter, Simplex
+from estimax.simulate.samplers import draw
 
 
 class Mixed(tails.Tailed):
@@ -72,10 +73,7 @@ class Mixed(tails.Tailed):
         shape = sample_shape + self.batch_shape
         chosen = jax.random.categorical(first, jnp.log(self.weights), shape=shape)
         chosen = chosen.reshape(shape + (1,) * self.event_dim)
-        draws = [
-            each.expand(self.batch_shape).sample(key, sample_shape)
-            for each, key in zip(self.components, keys, strict=True)
-        ]
+        draws = [draw(each, key, shape) for each, key in zip(self.components, keys, strict=True)]
         return jnp.select([chosen == i for i in range(len(draws))], draws)
 
     def _average(self, of: Callable[[Any], Array]) -> Array:

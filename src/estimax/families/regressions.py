@@ -10,6 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
+from estimax.data import columns
 from estimax.errors import DataError, ModelError, listed, unknown
 from estimax.families import continuous, discrete
 from estimax.families.base import (
@@ -34,7 +35,6 @@ from estimax.families.design import (
     labels_in,
     raw_columns,
 )
-from estimax.model import columns
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval, Parameter, Positive, Real, Simplex

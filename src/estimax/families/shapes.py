@@ -12,7 +12,7 @@ from jax import Array, lax
 from numpyro.distributions import constraints
 
 from estimax.errors import ModelError, check_count
-from estimax.families.base import Observed, remembered
+from estimax.families.base import Family, Observed, remembered
 from estimax.families.tails import Tailed, Tails, safe_log
 from estimax.model.model import Model
 from estimax.model.parameters import Parameter
@@ -127,4 +127,4 @@ def normalized(
     # Ever smaller panels towards each end, where shapes often behave like a root.
     graded = (even[1] - even[0]) * 0.25 ** np.arange(1, 11)
     edges = tuple(np.unique(np.r_[even, low + graded, high - graded]).tolist())
-    return Model(lambda p, _: Normalized(log_shape, edges, p), params, observed=observed)
+    return Family(lambda p, _: Normalized(log_shape, edges, p), params, observed=observed)

@@ -12,7 +12,7 @@ from estimax.families.base import Family, drawn, remembered, started_on
 from estimax.families.scope import Scopes
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
-from estimax.model.simulation import can_simulate
+from estimax.simulate.simulation import can_simulate
 
 
 @remembered

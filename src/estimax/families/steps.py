@@ -1,5 +1,6 @@
 """One step of EM for any family, on the parameters as a flat vector on the declared scale."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -7,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from estimax.execute.chunks import floats
+from estimax.accelerate import faster
+from estimax.data.arrays import floats
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.task import Task
-from estimax.program.derivatives import expand
-from estimax.program.flat import rewrite
-from estimax.program.rules import QUICK_TO_COMPILE
+from estimax.parallel.kernels import kernel_for
 from estimax.solve import newton
+from estimax.solve.derivatives import expand
 
 THINNEST = 1e-10  # a component this narrow, beside its own size or place, has collapsed
 
@@ -51,7 +52,7 @@ class Numerical:
         return Step(float(value), np.asarray(after), bool(collapsed))
 
     def _run(self, estimate: Any, shares: np.ndarray, first: bool) -> Any:
-        kernel = self.objective.kernel(_numerical_step)
+        kernel = kernel_for(self.objective, _numerical_step)
         return kernel(self.inputs, np.asarray(estimate), floats(shares), np.asarray(first))
 
 
@@ -65,7 +66,7 @@ def _numerical_step(
         return log_parts(objective.model, p, objective.view(data))
 
     def parts(x: Array) -> Array:
-        return objective.smooth(raw)(space.constrain(x, estimate), objective.data(inputs))
+        return objective.with_derivatives(raw)(space.constrain(x, estimate), objective.data(inputs))
 
     x = space.unconstrain(estimate, view)
     logs = parts(x)
@@ -77,7 +78,7 @@ def _numerical_step(
         return jnp.sum(shares * jnp.where(shares > 0, parts(x), 0))
 
     # Any rise in the expected log-likelihood is a rise in the observed one, so a few steps do.
-    evaluate = rewrite(lambda x: expand(expected, x), QUICK_TO_COMPILE)
+    evaluate = partial(expand, faster(expected))  # the guard checks the fit that finishes EM
     state = newton.climb(evaluate, newton.start(x), space.ends, jnp.where(first, 30, 4))
     rose = state.here.value >= jnp.sum(shares * jnp.where(shares > 0, logs, 0))
     after = space.declared(jnp.where(rose, state.x, x), estimate)

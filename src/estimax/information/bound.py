@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from estimax.environment import is_traced, lenient
 from estimax.errors import listed, warn
-from estimax.execute.devices import is_traced
 from estimax.information.design import Fixed
 from estimax.information.fisher import TITLES, Information, measure, median, subject
 from estimax.information.quantity import Formula, Of, Quantity, Shape, quantity
-from estimax.model.members import for_one_pass, map_members
 from estimax.model.model import Model
 from estimax.model.objective import GIVEN, Inputs, Objective
-from estimax.model.seeds import Seed
 from estimax.model.task import Task
-from estimax.report.table import Table, Tabular, digits_for
+from estimax.parallel.members import for_one_pass, map_members
 from estimax.results.fit import Fit, array_module, batch_frame
-from estimax.solve.whiten import eliminate
+from estimax.results.table import Table, Tabular, digits_for
+from estimax.simulate.seeds import Seed
+from estimax.solve.linalg import eliminate
 
 _SINGULAR = 1e-13  # a pivot this small, beside a unit diagonal, is rounding
 
@@ -91,6 +91,7 @@ class Bound(Spread):
     information: Information
 
 
+@lenient
 def cramer_rao(
     model: Model | Fit,
     params: Mapping[str, Any] | Fit | None = None,

@@ -12,10 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
-from jax.scipy import special
 
-from estimax.program.flat import rewrite
-from estimax.program.rules import QUICK_TO_COMPILE
+from estimax.model.gamma import trigamma
 
 type Features = Callable[[Any, Any], Array]
 
@@ -38,8 +36,7 @@ def _per_root(values: Any, variance: Any) -> Array:
 
 
 def _trigamma(x: Any) -> Array:
-    quick = rewrite(lambda x: special.polygamma(1, x), QUICK_TO_COMPILE, differentiable=True)
-    return quick(jnp.asarray(x, float))
+    return trigamma(jnp.asarray(x, float))
 
 
 def _by_mean(q: Any, here: Any) -> Array:

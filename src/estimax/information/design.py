@@ -9,17 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from estimax.data import columns
+from estimax.data.columns import ARRAY
+from estimax.data.layout import Layout, discover
+from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, check_count, listed
-from estimax.execute.devices import is_traced
-from estimax.model import columns, diagnose
-from estimax.model.columns import ARRAY
-from estimax.model.layout import Layout, discover
-from estimax.model.members import for_one_pass
+from estimax.model import diagnose
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, loaded
-from estimax.model.simulation import observed_column
-from estimax.model.task import Part, Request, Task, bind, labels_of, outline, read_arrays
+from estimax.model.task import Part, Request, Task, bind, labels_of, read_arrays, unshaped
+from estimax.parallel.kernels import kernel_for
+from estimax.parallel.members import for_one_pass
+from estimax.simulate.simulation import observed_column
 
 type Fixed = Mapping[str, Any] | Sequence[str] | str | None
 
@@ -61,12 +63,12 @@ def design(
     coded = {column: own for column, own in (labels or {}).items() if seen or column != name}
     found = read_arrays(raws, layout, None, coded)
     request = _request(model, params, fixed)
-    form, given = outline(model, layout, request, None)
+    signature, given = unshaped(model, layout, request, None)
     if params is not None and isinstance(given, np.ndarray) and np.isnan(given).any():
         absent = listed(np.array(model.entries.labels)[np.isnan(given)])
         raise ModelError(f"A value is missing for {absent}. Give one for every parameter.")
     arrays = {name: column.values for name, column in found.items()} | {GIVEN: given}
-    part = Part(bind(model, form, arrays, request), {}, arrays, np.zeros(1, int))
+    part = Part(bind(model, signature, arrays, request), {}, arrays, np.zeros(1, int))
     task = Task(request, (part,), None, labels_of(found) | dict(labels or {}), data=data)
     for column in found:
         if found[column].text and column not in coded and column != name:
@@ -105,12 +107,12 @@ def check_values(task: Task, ignore: Sequence[str] = ()) -> None:
     if is_traced() or task.count is not None:
         return
     objective = task.objective
-    indexed = any(kind is not float for _, kind in objective.form.layout)
+    indexed = any(kind is not float for _, kind in objective.signature.layout)
     read = (task.arrays[name] for name in objective.shapes if name not in ignore)
     if not indexed and all(np.isfinite(values).all() for values in read):
         return
     inputs = task.inputs() | {name: np.zeros(objective.shapes[name]) for name in ignore}
-    if not objective.kernel(_usable, for_one_pass(task))(loaded(inputs)):
+    if not kernel_for(objective, _usable, for_one_pass(task))(loaded(inputs)):
         raise diagnose.bad_values(objective, inputs)
 
 
@@ -123,7 +125,7 @@ def _refuse_missing_levels(task: Task, name: str) -> None:
 
     def accepts(code: int) -> bool:
         codes = np.full_like(inputs[name], code)
-        return bool(objective.kernel(_usable, "once")(inputs | {name: codes}))
+        return bool(kernel_for(objective, _usable, "once")(inputs | {name: codes}))
 
     if accepts(len(labels)) and not accepts(2**30):
         raise DataError(
@@ -208,7 +210,7 @@ def _request(model: Model, params: Any, fixed: Fixed) -> Request:
         example = f"{{{next(iter(model.params))!r}: 1.0}}"
         raise ModelError(f"The parameters must map names to values, such as {example}.")
     if fixed is not None and not isinstance(fixed, Mapping):
-        flat = outline(model, (), Request(init=params), None)[1]
+        flat = unshaped(model, (), Request(init=params), None)[1]
         labels = [fixed] if isinstance(fixed, str) else fixed
         fixed = {label: flat[model.entries.locate(label)[1]] for label in labels}
     return Request(init=params, fixed=fixed)

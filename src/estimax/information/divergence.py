@@ -13,16 +13,18 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy import special
 
+from estimax.environment import lenient
 from estimax.errors import ModelError, check_count
 from estimax.information.design import check_values, design
 from estimax.information.synthetic import nested, one_fit
-from estimax.model import simulation
 from estimax.model.distributions import log_prob, unwrapped
 from estimax.model.objective import GIVEN, WEIGHTS, Objective
-from estimax.model.quadrature import LEAK, Rule, far, integrate
-from estimax.model.seeds import Seed, as_key
-from estimax.report.table import Table, Tabular
+from estimax.parallel.kernels import kernel_for
 from estimax.results.fit import Fit
+from estimax.results.table import Table, Tabular
+from estimax.simulate import simulation
+from estimax.simulate.quadrature import LEAK, Rule, far, integrate
+from estimax.simulate.seeds import Seed, as_key
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,6 +82,7 @@ class _Side:
         return self.objective.space.entries.split(state[GIVEN])
 
 
+@lenient
 def kl_divergence(
     p: Any, q: Any, *, data: Any = None, n: int | None = None, draws: int = 100_000, seed: Seed = 0
 ) -> Divergence:
@@ -163,11 +166,11 @@ def _read(given: Any, data: Any, n: int | None, draws: bool) -> tuple[_Side, Any
     if simulation.route(objective) != "distribution":
         return _Side(objective), task.inputs(), objective.n_terms
     check_values(task, [simulation.response(objective)])
-    return _Side(), objective.kernel(_distribution, "large")(task.inputs()), objective.n_terms
+    return _Side(), kernel_for(objective, _distribution, "large")(task.inputs()), objective.n_terms
 
 
 def _distribution(objective: Objective, inputs: Any) -> Any:
-    return simulation.distribution(objective, objective.space.entries.split(inputs[GIVEN]), inputs)
+    return simulation.distribution(objective, objective.given(inputs), inputs)
 
 
 def _exact(a: _Side, b: _Side, truth: Any, other: Any) -> tuple[Any, Any, str] | None:

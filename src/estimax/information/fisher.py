@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from estimax.environment import is_traced, lenient
 from estimax.errors import (
     DataError,
     ModelError,
@@ -16,23 +17,21 @@ from estimax.errors import (
     listed,
     warn,
 )
-from estimax.execute.devices import is_traced
 from estimax.information import kernels
 from estimax.information.design import Fixed, check_values, design, rows_are_alike
 from estimax.information.kernels import Measured, MonteCarlo
-from estimax.information.synthetic import draw_data
-from estimax.model import simulation
 from estimax.model.independence import is_independent, require_terms
-from estimax.model.members import for_one_pass, map_members
 from estimax.model.model import Model
 from estimax.model.objective import Objective
-from estimax.model.quadrature import LEAK
-from estimax.model.rows import summed
-from estimax.model.seeds import Seed, as_key
 from estimax.model.space import assign
 from estimax.model.task import Task
-from estimax.report.table import Table, Tabular
+from estimax.parallel.members import for_one_pass, map_members
+from estimax.parallel.rows import Blocks, are_many
 from estimax.results.fit import Fit, array_module
+from estimax.results.table import Table, Tabular
+from estimax.simulate import simulation
+from estimax.simulate.quadrature import LEAK
+from estimax.simulate.seeds import Seed, as_key
 from estimax.solve.status import Reason, Status, status_of
 
 _INSTEAD = 'Or use kind="observed" with data.'
@@ -91,6 +90,7 @@ def median(values: np.ndarray) -> np.ndarray:
     return np.ma.median(np.ma.masked_where(np.isnan(values), values), axis=0).filled(np.nan)
 
 
+@lenient
 def fisher_information(
     model: Model | Fit,
     params: Mapping[str, Any] | Fit | None = None,
@@ -142,7 +142,7 @@ def subject(
         fit, model = (model, None) if isinstance(model, Fit) else (params, model)
         if model is None and params is not None:
             raise ModelError("A fit supplies its own parameters. For others, pass fit.model.")
-        return held(fit.task_for(model, data), fit, fixed), n, fit.report.reason
+        return held(fit.task_for(model, data), fit, fixed), n, fit.optimum.reason
     if params is None:
         raise ModelError("Give the parameter values as the second argument, or pass a fit.")
     if data is None and kind == "expected" and isinstance(model, Model):
@@ -160,7 +160,7 @@ def subject(
 
 def held(task: Task, fit: Fit, fixed: Fixed) -> Task:
     """A fit's likelihood, with more of its parameters fixed."""
-    given, known, entries = fit.report.estimate, fit.outline.is_fixed.copy(), fit.outline.entries
+    given, known, entries = fit.optimum.estimate, fit.metadata.is_fixed.copy(), fit.metadata.entries
     if isinstance(fixed, Mapping):
         values = assign(task.objective.space.kinds, entries, {"fixed": fixed}, task.count)[0]
         given = array_module(given).where(np.isnan(values), given, values)
@@ -206,23 +206,26 @@ def measure(
 def _exactly(task: Task, method: str) -> Measured:
     kernel = _EXACT[method]
     by_nodes = kernel is kernels.quadrature
-    if task.model.observed is not None or not by_nodes:  # with support=, one row stands for all
-        total = summed(task, kernels.OfBlock(kernel), _NODES if by_nodes else 1)
-        if total is not None:
-            return Measured(total[:-2], 0 * total[:-2], 1 + total[-1, 0], total[-2] > 0)
-    purpose = for_one_pass(task) if method == "closed form" else "latency"
+    cost = _NODES if by_nodes else 1
+    has_rows = task.model.observed is not None or not by_nodes  # with support=, one stands for all
+    if has_rows and are_many(task, cost):
+        blocks = Blocks(task.objective, task.arrays, cost)
+        matrix, irregular, leaks = blocks.total(kernels.OfBlock(kernel))
+        return Measured(matrix, np.zeros_like(matrix), 1 + leaks, irregular > 0)
+    purpose = for_one_pass(task) if method == "closed form" else "often"
     return Measured(*map_members(task, kernel, purpose=purpose))
 
 
 def score(task: Task) -> np.ndarray:
     """The slope of the log-likelihood, in the entries that the information is about."""
-    total = summed(task, kernels.score)
-    return map_members(task, kernels.score) if total is None else total
+    if are_many(task):
+        return Blocks(task.objective, task.arrays).total(kernels.score)
+    return map_members(task, kernels.score)
 
 
 def _observations(task: Task) -> Any:
     """The number of observations, shaped to divide matrices."""
-    if not task.objective.form.weights and len(task.parts) == 1:
+    if not task.objective.signature.weights and len(task.parts) == 1:
         return task.objective.n_terms
     return map_members(task, Objective.n_obs)[..., None, None]
 
@@ -235,12 +238,8 @@ def _has_no_information(reason: Any, kind: str) -> Any:
 
 def _monte_carlo(task: Task, key: jax.Array, draws: int | None) -> Measured:
     objective = task.objective
-    independent = simulation.route(objective) == "distribution" or task.model.independent
-    if independent is None and not is_traced() and objective.term_shape:
-        one = task if task.count is None else task.member(0)
-        drawn = {name: values[0] for name, values in draw_data(one, key, 1).items()}
-        independent = is_independent(one.objective, one.inputs() | drawn)
-    independent = bool(independent and objective.term_shape)
+    is_given = simulation.route(objective) == "distribution"  # whose rows are drawn apart
+    independent = bool(objective.term_shape) and (is_given or is_independent(objective))
     usual = np.clip(
         (4e5 if independent else 1e7) / objective.n_terms, 200, 1e5 if independent else 2e4
     )

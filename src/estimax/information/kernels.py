@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,14 +10,12 @@ import numpy as np
 from jax import Array, lax
 
 from estimax.information.closed_forms import features_of
-from estimax.model import simulation
 from estimax.model.distributions import bounds, log_prob, unwrapped
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
-from estimax.model.quadrature import LEAK, integrate
-from estimax.program.derivatives import expand, slopes
-from estimax.program.flat import rewrite
-from estimax.program.rules import QUICK_TO_COMPILE
+from estimax.simulate import simulation
+from estimax.simulate.quadrature import LEAK, integrate
+from estimax.solve.derivatives import expand, slopes
 from estimax.solve.newton import off_round_numbers
 
 
@@ -81,10 +78,10 @@ class OfBlock:
 
     kernel: Callable[[Objective, Inputs], Measured]
 
-    def __call__(self, block: Objective, inputs: Inputs) -> Array:
+    def __call__(self, block: Objective, inputs: Inputs) -> tuple[Array, Array, Array]:
         found = self.kernel(block, inputs)
         leaks = ~(jnp.abs(found.mass - 1) <= LEAK)
-        return jnp.vstack([found.matrix, found.irregular, jnp.full(len(found.matrix), leaks)])
+        return found.matrix, 1 * found.irregular, 1.0 * leaks
 
 
 def observed(objective: Objective, inputs: Inputs) -> Measured:
@@ -93,7 +90,7 @@ def observed(objective: Objective, inputs: Inputs) -> Measured:
     def total(values: Array) -> Array:
         return objective.log_likelihood(point.at(values), inputs)
 
-    found = rewrite(partial(expand, total), QUICK_TO_COMPILE, differentiable=True)(point.values)
+    found = expand(total, point.values)
     return point.exact(jnp.where(jnp.isfinite(found.value), found.curvature, np.nan))
 
 

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from estimax.errors import ModelError
+from estimax.errors import ModelError, explained
 from estimax.model.entries import Entries
 from estimax.model.namespace import Namespace
-from estimax.model.tracing import explained
-from estimax.program.flat import Program
+from estimax.structure.program import Program, has_custom_derivative
 
 type Of = str | Sequence[str] | Callable[[Namespace], Any] | None
 
@@ -43,8 +42,8 @@ class Formula:
     def __call__(self, flat: Array) -> Array:
         if self.recipe is None:
             return flat
-        known = dict(zip(self.recipe.slots, (flat, *self.constants), strict=True))
-        return self.recipe.program.finish(known, {})
+        constants = dict(zip(self.recipe.slots, self.constants, strict=True))
+        return self.recipe.program.run(flat, constants=constants)
 
     def tree_flatten(self) -> tuple[Sequence[Any], _Recipe | None]:
         return self.constants, self.recipe
@@ -127,10 +126,10 @@ def _traced(function: Callable[[Namespace], Any], entries: Entries) -> Quantity:
 
     with explained("The function of p"):
         flat = jax.ShapeDtypeStruct((entries.size,), float)
-        program = Program(flattened, flat, differentiable=True)
+        program = Program(flattened, flat, whole=has_custom_derivative)
     constants, program.constants = program.constants, {}
     steps = tuple((s.eqn.primitive, s.inputs, *s.eqn.params.items()) for s in program.steps)
     key = steps, tuple(step.outputs for step in program.steps), tuple(program.outputs)
-    recipe = _Recipe(key, program, (*program.arguments[0], *constants))
+    recipe = _Recipe(key, program, tuple(constants))
     size = shapes[0].entries.size
     return Quantity(Formula(recipe, tuple(constants.values())), np.arange(size), size, shapes[0])

@@ -8,20 +8,23 @@ import jax
 import numpy as np
 from jax import Array
 
+from estimax.data import columns
+from estimax.data.columns import ARRAY, SEPARATOR
+from estimax.environment import is_traced, lenient
 from estimax.errors import ModelError, check_count
-from estimax.execute.devices import is_traced
-from estimax.execute.workers import fetched, in_parallel
 from estimax.information.design import check_values, design, resized, unfolded
-from estimax.model import columns, simulation
-from estimax.model.columns import ARRAY, SEPARATOR
 from estimax.model.model import Model
-from estimax.model.objective import GIVEN, Inputs, Objective
-from estimax.model.seeds import Seed, as_key
+from estimax.model.objective import Inputs, Objective
 from estimax.model.space import assign
 from estimax.model.task import Task
+from estimax.parallel.chunks import chunk_size, in_chunks
+from estimax.parallel.kernels import kernel_for
 from estimax.results.fit import Fit, array_module
+from estimax.simulate import simulation
+from estimax.simulate.seeds import Seed, as_key
 
 
+@lenient
 def simulate(
     model: Model | Fit,
     params: Mapping[str, Any] | None = None,
@@ -105,9 +108,9 @@ def _fitted_design(fit: Fit, params: Any, data: Any, n: int | None) -> Task:
     params = fit.params if params is None else params
     if data is not None or fit.source.fetch is None:
         return design(fit.model, params, data, n, labels=fit.source.labels)[0]
-    entries = fit.outline.entries
+    entries = fit.metadata.entries
     given = assign(vars(fit.model.params), entries, {"params": params})[0]
-    task = fit.task().changed(np.where(np.isnan(given), fit.report.estimate, given))
+    task = fit.task().changed(np.where(np.isnan(given), fit.optimum.estimate, given))
     if task.request.weighting == "frequency":
         return unfolded(task, n)
     return task if n is None else resized(task, n)
@@ -134,7 +137,7 @@ class _Draws:
     count: int
 
     def __call__(self, objective: Objective, inputs: Inputs, key: Array, first: Array) -> Inputs:
-        draw = simulation.sampler(objective, objective.model.entries.split(inputs[GIVEN]), inputs)
+        draw = simulation.sampler(objective, objective.given(inputs), inputs)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + np.arange(self.count))
         return simulation.each_draw(draw, keys)
 
@@ -143,10 +146,12 @@ def draw_data(task: Task, key: Array, count: int, first: int = 0) -> Inputs:
     """The random columns of `count` data sets, numbered from `first`."""
     objective, inputs = task.objective, task.inputs()
     if is_traced():
-        return objective.kernel(_Draws(count))(inputs, key, first)
-    size = 1 if count == 1 else int(np.clip(2**16 // objective.size, 1, 256))
-    kernel = objective.kernel(_Draws(size), "nested")
-    starts = np.arange(first, first + count, size, dtype=np.int32)
-    run = in_parallel if len(starts) > 1 else map
-    pieces = list(run(lambda start: jax.tree.map(fetched, kernel(inputs, key, start)), starts))
+        return kernel_for(objective, _Draws(count))(inputs, key, first)
+    size = 1 if count == 1 else chunk_size(objective.size, 2**16, 256)
+    kernel = kernel_for(objective, _Draws(size))
+
+    def run(start: int, _: int) -> Inputs:
+        return jax.device_get(kernel(inputs, key, np.int32(first + start)))
+
+    pieces = list(in_chunks(run, count, size))
     return {n: np.concatenate([piece[n] for piece in pieces])[:count] for n in pieces[0]}

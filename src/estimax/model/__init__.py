@@ -1,1 +1,1 @@
-"""Parameters, priors and data, and the objective that they make together."""
+"""Parameters, priors, and the objective: a model bound to its data."""

@@ -10,13 +10,13 @@ import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from estimax.data import columns
+from estimax.data.arrays import Ragged
+from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, listed, unknown
-from estimax.execute.chunks import Ragged, cut
-from estimax.execute.devices import is_traced
-from estimax.model import columns
-from estimax.model.independence import is_independent, require_independent
+from estimax.model.independence import require_independent, separable_lengths
 from estimax.model.model import Model, check_model
-from estimax.model.objective import GIVEN, WEIGHTS, Form, Inputs, Objective
+from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, Signature
 from estimax.model.task import (
     Part,
     Request,
@@ -24,10 +24,11 @@ from estimax.model.task import (
     bind,
     complete_rows,
     labels_of,
-    outline,
+    one_data_set,
     read_arrays,
-    single,
+    unshaped,
 )
+from estimax.structure.rows import distinctive_length
 
 # Below this many rows of padding in all, another compiled length would not pay for itself.
 _WORTH_COMPILING = 2e5
@@ -39,7 +40,7 @@ def make_task(model: Model, data: Any, request: Request, labels: Any = None) -> 
     if request.by is not None:
         return _grouped(model, data, request)
     if request.batch is False or request.batch is None:
-        return single(model, data, request, labels)
+        return one_data_set(model, data, request, labels)
     if isinstance(data, list | tuple):
         return _listed(model, data, request)
     return _stacked(model, data, request)
@@ -48,7 +49,7 @@ def make_task(model: Model, data: Any, request: Request, labels: Any = None) -> 
 @dataclass
 class _Builder:
     model: Model
-    form: Form
+    signature: Signature
     request: Request
     given: Any
     dropped: int = 0
@@ -62,7 +63,7 @@ class _Builder:
         request = self.request
         if pad and request.weighting is None:
             request = request._replace(frequency_weights=WEIGHTS)
-        return Part(bind(self.model, self.form, one | shared, request), own, shared, members)
+        return Part(bind(self.model, self.signature, one | shared, request), own, shared, members)
 
     def ragged(
         self,
@@ -76,46 +77,45 @@ class _Builder:
         """Parts for members whose rows follow each other in `long`, taken in the order `rows`."""
         long = {name: np.asarray(values) for name, values in long.items()}
 
-        def whole() -> tuple[Objective, Inputs]:
-            first = {name: cut(values, 0, 1)[0] for name, values in own.items()}
-            # One length for every batch, so that asking traces nothing new.
-            spread = np.linspace(0, lengths.sum() - 1, 1001).astype(int)
-            sample = {name: values[spread] for name, values in long.items()}
-            arrays = sample | first | shared | {GIVEN: np.atleast_2d(self.given)[0]}
-            return bind(self.model, self.form, arrays, self.request), arrays
+        def example() -> Objective:
+            """For a number of rows that no other array has, so that the rows are unmistakable."""
+            others = {name: values.shape[1:] for name, values in own.items()}
+            others |= {name: values.shape for name, values in shared.items()}
+            count = distinctive_length({n for shape in others.values() for n in shape})
+            shapes = others | {name: (count, *values.shape[1:]) for name, values in long.items()}
+            arrays = {name: jax.ShapeDtypeStruct(shape, float) for name, shape in shapes.items()}
+            return bind(self.model, self.signature, arrays, self.request)
 
         if self.request.missing == "drop" and not (keep := complete_rows(long, list(long))).all():
-            require_independent(*whole(), 'missing="drop"')
+            require_independent(example(), 'missing="drop"')
             rows = np.arange(len(keep)) if rows is None else rows
             owner = np.repeat(np.arange(len(lengths)), lengths)[keep[rows]]
             self.dropped += len(rows) - len(owner)
             rows, lengths = rows[keep[rows]], np.bincount(owner, minlength=len(lengths))
 
         starts, widths = np.cumsum(lengths) - lengths, lengths
-        pad = False
-        if len(np.unique(lengths[lengths > 0])) > 1:
+        pads = np.zeros(len(lengths), bool)
+        if len(found := np.unique(lengths[lengths > 0])) > 1:
+            wider = _padded_widths(lengths)
             with suppress(DataError, ModelError):  # a model may be tied to certain lengths
-                pad = _can_pad(*whole())
-        if pad:
-            widths = _padded_widths(lengths)
-        parts = []
-        for width in np.unique(widths[lengths > 0]).tolist():
-            chosen = np.flatnonzero((widths == width) & (lengths > 0))
+                asked = [*found.tolist(), *np.unique(wider[lengths > 0]).tolist()]
+                proven = list(separable_lengths(example(), asked))
+                pads = np.isin(lengths, proven) & np.isin(wider, proven)
+            widths = np.where(pads, wider, lengths)
+        kinds, parts = 2 * widths + pads, []
+        for kind in np.unique(kinds[lengths > 0]).tolist():
+            (width, pad), chosen = divmod(kind, 2), np.flatnonzero((kinds == kind) & (lengths > 0))
             runs = (rows, starts[chosen], lengths[chosen], width)
             arrays = {WEIGHTS: Ragged(None, *runs)} if pad else {}
             arrays |= {n: Ragged(values, *runs, n == WEIGHTS) for n, values in long.items()}
             others = {name: np.asarray(values)[chosen] for name, values in own.items()}
-            parts.append(self.part(arrays | others, shared, members[chosen], pad))
+            parts.append(self.part(arrays | others, shared, members[chosen], bool(pad)))
         return parts
 
     def task(self, parts: list[Part], count: int, labels: Any, groups: Any = None) -> Task:
         if not parts:
             raise DataError("The data are empty: no member of the batch has a complete row.")
         return Task(self.request, tuple(parts), count, labels, groups or {}, dropped=self.dropped)
-
-
-def _can_pad(objective: Objective, arrays: Inputs) -> bool:
-    return bool(objective.term_shape) and is_independent(objective, arrays)
 
 
 def _padded_widths(lengths: np.ndarray) -> np.ndarray:
@@ -131,8 +131,8 @@ def _padded_widths(lengths: np.ndarray) -> np.ndarray:
 def _builder(model: Model, layout: Any, request: Request, count: int) -> _Builder:
     if count == 0:
         raise DataError("The data are empty: the batch has no members.")
-    form, given = outline(model, layout, request, count)
-    return _Builder(model, form, request, given)
+    signature, given = unshaped(model, layout, request, count)
+    return _Builder(model, signature, request, given)
 
 
 def _stacked(model: Model, data: Any, request: Request) -> Task:
@@ -266,7 +266,9 @@ def _listed(model: Model, datasets: Sequence[Any], request: Request) -> Task:
         return builder.task([builder.part(own, {}, np.arange(len(found)))], len(found), labels)
 
     largest = max(arrays, key=lambda each: sum(values.size for values in each.values()))
-    row_names = bind(model, builder.form, largest, request).rows + (WEIGHTS,) * (WEIGHTS in largest)
+    row_names = bind(model, builder.signature, largest, request).rows + (WEIGHTS,) * (
+        WEIGHTS in largest
+    )
     alike = defaultdict(list)
     for index, each in enumerate(arrays):
         # A member whose columns differ in length is left out, and so reported as bad data.

@@ -1,18 +1,19 @@
 """Names the column and rows at fault, once a kernel has found that the data cannot be used."""
 
 import re
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from estimax.data.columns import describe, rows_named
+from estimax.environment import suspended
 from estimax.errors import DataError, ModelError, listed
-from estimax.model.columns import describe, rows_named
-from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, loaded
-from estimax.program.flat import rewrite
-from estimax.program.rules import ZERO_LOG_ZERO
-from estimax.solve.terrain import scatter
+from estimax.model.objective import WEIGHTS, Inputs, Objective, loaded
+from estimax.model.repair import repaired
+from estimax.solve.surface import scatter
 
 
 def _rows(flags: Any) -> np.ndarray:
@@ -50,7 +51,8 @@ def bad_values(
             "for a missing one."
         )
 
-    found = str(objective.index_error(objective.start(inputs), inputs).get())
+    errors = objective.index_errors(objective.start(inputs), inputs)
+    found = next(filter(None, (error.get() for error in errors)), "")
     match = re.search(r"index (-?\d+) is out of bounds for axis \d+ with size (\d+)", found)
     if match is None:
         return DataError(f"An index is out of range: {found}")
@@ -65,7 +67,7 @@ def bad_values(
             )
     places = [
         f"{describe(name)}, {named(name, inputs[name] == index)}"
-        for name, kind in objective.form.layout
+        for name, kind in objective.signature.layout
         if kind is int and (inputs[name] == index).any()
     ]
     return DataError(
@@ -77,8 +79,8 @@ def bad_values(
 
 def _ever_finite(objective: Objective, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
     def visit(seen: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        p = objective.space.constrain(x, inputs[GIVEN])
-        finite = jnp.isfinite(rewrite(objective.weighted_terms, ZERO_LOG_ZERO)(p, inputs))
+        p = objective.at(x, inputs)
+        finite = jnp.isfinite(repaired(objective.weighted_terms)(p, inputs))
         return seen | finite, jnp.all(finite)
 
     start = objective.start(inputs)
@@ -88,12 +90,23 @@ def _ever_finite(objective: Objective, inputs: Inputs) -> tuple[jax.Array, jax.A
 
 def ever_finite(objective: Objective, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
     """Which terms are finite at some start, near or far; and at which starts all of them are."""
-    return jax.device_get(objective.kernel(_ever_finite)(loaded(inputs)))
+    return jax.device_get(
+        objective.cached(_ever_finite, lambda: jax.jit(partial(_ever_finite, objective)))(
+            loaded(inputs)
+        )
+    )
+
+
+def show_nan(objective: Objective, inputs: Inputs, x: jax.Array) -> None:
+    """If the caller has turned on `jax_debug_nans`, let it stop at their own line."""
+    if suspended().get(jax.debug_nans):
+        objective.model.terms(objective.at(x, inputs), objective.view(inputs))
 
 
 def impossible(objective: Objective, inputs: Inputs, numbering: Any = None) -> ValueError:
     """Blame rows only if no start gives them a finite density."""
     inputs = {name: np.asarray(values, float) for name, values in inputs.items()}
+    show_nan(objective, inputs, objective.start(inputs))
     seen, whole = ever_finite(objective, inputs)
     if seen.all():
         part = "prior" if whole.any() else "log-density"
@@ -120,6 +133,6 @@ def impossible(objective: Objective, inputs: Inputs, numbering: Any = None) -> V
 
 def undifferentiable_rows(objective: Objective, inputs: Inputs, x: Any) -> Any:
     def terms(x: jax.Array) -> jax.Array:
-        return objective.weighted_terms(objective.space.constrain(x, inputs[GIVEN]), inputs)
+        return objective.weighted_terms(objective.at(x, inputs), inputs)
 
     return _rows(~np.isfinite(jax.jvp(terms, (x,), (np.ones_like(x),))[1]))

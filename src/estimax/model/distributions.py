@@ -35,9 +35,11 @@ def log_prob(distribution: Any, value: Any) -> Array:
             allowed = constraint(argument)
             if isinstance(inner, dist.Poisson):
                 allowed |= argument == 0
-            result = jnp.where(
-                jnp.all(allowed) if distribution.event_dim else allowed, result, np.nan
-            )
+            if distribution.event_dim:  # each event is judged alone
+                batch = distribution.shape()[: len(distribution.shape()) - inner.event_dim]
+                allowed = jnp.broadcast_to(allowed, batch)
+                allowed = jnp.all(allowed, axis=range(inner.event_dim - distribution.event_dim, 0))
+            result = jnp.where(allowed, result, np.nan)
     return result
 
 

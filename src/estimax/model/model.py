@@ -3,29 +3,25 @@
 import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
+from estimax.data import columns
+from estimax.data.columns import Column
+from estimax.data.layout import Layout, discover, present
+from estimax.environment import callers_settings, lenient, suspended
 from estimax.errors import DataError, ModelError, unknown
-from estimax.model import columns
-from estimax.model.columns import Column
 from estimax.model.distributions import log_prob
 from estimax.model.entries import Entries
-from estimax.model.layout import Layout, discover, present
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter
 from estimax.model.priors import Prior, Priors
-
-
-class Shortcuts(NamedTuple):
-    """What a family can tell about its likelihood from its one array, without a search."""
-
-    condensed: Callable[[Any], tuple[Any, Any]]  # a few rows and weights, alike about the maximum
-    is_unbounded: Callable[[Any], bool] = lambda _: False
 
 
 class Model:
@@ -42,8 +38,9 @@ class Model:
             returns a NumPyro distribution for it, and the model can simulate.
         simulate: `simulate(key, p, data) -> data`, to let a bare log-density simulate.
         support: `(low, high)` of one-dimensional observations, to simulate by quadrature.
-        independent: Whether each term depends on its own row alone. By default a numerical
-            probe decides. Rows are only split, padded, dropped or resampled if so.
+        independent: `True` vouches that rows may be dropped or resampled when you ask for that,
+            even if estimax cannot prove that each term reads its own row alone. Rows are split
+            or padded unasked only on a proof, and never if this is `False`.
 
     Example:
         >>> model = ex.Model(
@@ -64,7 +61,7 @@ class Model:
     entries: Entries
     prior: Prior
     inner: Model | None = None  # of one plain observation, if this is built on such a model
-    shortcuts: Shortcuts | None
+    is_unbounded: Callable[[np.ndarray], bool] | None  # tells from the outcome that no MLE exists
     _memo: dict[Hashable, Any]
 
     def __init__(
@@ -109,16 +106,18 @@ class Model:
             stochastic=list(inspect.signature(log_density).parameters)[2:3] == ["key"],
             entries=Entries(shapes, levels),
             prior=Prior(kinds, priors),
-            shortcuts=None,
+            is_unbounded=None,
             _memo={},
         )
 
+    @lenient
     def log_likelihood(self, params: Mapping[str, Any], data: Any) -> Array:
         """The sum of the log-density's terms. Like the two below, it is a pure JAX function."""
         layout, read = self.read(data)
         view = present(layout, {name: column.values for name, column in read.items()})
         return jnp.sum(self.terms(self.named(params), view))
 
+    @lenient
     def log_prior(self, params: Mapping[str, Any]) -> Array:
         """The log prior density on the declared scale, with no Jacobian."""
         return jnp.asarray(self.prior.log_prob(self.named(params)), float)
@@ -148,10 +147,11 @@ class Model:
 
     def terms(self, p: Namespace, view: Any, key: Array | None = None) -> Array:
         """The log-density as the user returned it, or that of the observed values."""
-        if self.stochastic:
-            found = self.log_density(p, view, jax.random.key(0) if key is None else key)
-        else:
-            found = self.log_density(p, view)
+        noise = [jax.random.key(0) if key is None else key] if self.stochastic else []
+        with (
+            callers_settings() if type(self) is Model else nullcontext()
+        ):  # a family's code is ours
+            found = self.log_density(p, view, *noise)
         if self.observed is not None:
             return log_prob(self._checked(found), self.response(view))
         if isinstance(found, dist.Distribution):
@@ -192,7 +192,8 @@ class Model:
                 if callable(kind.init):
                     kind.init(view)
 
-        return self.cached(("layout", *raws), lambda: discover(trace, raws, batched))
+        key = "layout", tuple(suspended().items()), *raws  # stricter settings may refuse it
+        return self.cached(key, lambda: discover(trace, raws, batched))
 
     def read(
         self, data: Any, labels: Mapping[str, Any] | None = None

@@ -1,176 +1,162 @@
 """A model bound to the shape of its data: the scalar function that every method works on."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_batching import sequential_vmap
 from jax.experimental import checkify
+from jax.extend.core import JaxprEqn
 
-from estimax.errors import DataError
-from estimax.execute.chunks import floats, padded
-from estimax.execute.compile import Purpose, compiled
-from estimax.execute.devices import is_traced
-from estimax.model.columns import describe
-from estimax.model.layout import Layout, blaming_shapes, present
+from estimax.data.arrays import floats, padded
+from estimax.data.columns import describe
+from estimax.data.layout import Layout, blaming_shapes, present
+from estimax.environment import lenient
+from estimax.errors import DataError, ModelError, explained
+from estimax.model import special
+from estimax.model.differentiable import Completed, ModelFunction, has_all_derivatives, is_ordinary
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
+from estimax.model.repair import repaired
 from estimax.model.space import Space
-from estimax.model.tracing import explained
-from estimax.program.flat import Program, rewrite
-from estimax.program.special import DIFFERENCED, STAND_INS
+from estimax.structure import primitives
+from estimax.structure.indices import index_checks
+from estimax.structure.program import Program, has_custom_derivative, library_name, nested
 
 type Inputs = dict[str, Any]
 """Everything that is not compiled in: float columns by name, and the entries below."""
-GIVEN, WEIGHTS, KEY = "<given>", "<weights>", "<key>"
+GIVEN = "<given>"  # a value for every entry of the parameters: fixed, or else the start
+WEIGHTS, KEY = "<weights>", "<key>"
 
-_CORNERS = {"abs", "sign", "max", "min"}
-_KINKS = _CORNERS | set("clamp lt le gt ge floor ceil round sort sqrt pow".split())
-_KINKS |= {"reduce_max", "reduce_min", "cummax", "cummin", "argmax", "argmin"}
-_PLACING = {"scatter", "scatter-add", "scatter-mul", "dynamic_update_slice", "scan", "cumsum"}
-_INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
+type Target = Literal["likelihood", "joint", "posterior"]  # the last one has the Jacobian
+type Weighting = Literal["frequency", "sampling"] | None
+
+_SMOOTH = {"logaddexp", "_betaln", "xlogy", "xlog1py"}  # despite the comparisons inside them
 
 
-class Form(NamedTuple):
+class Signature(NamedTuple):
     """All that compiled code depends on, besides the model."""
 
-    target: Literal["likelihood", "joint", "posterior"]  # the last one has the Jacobian
+    target: Target
     layout: Layout
     shapes: tuple[tuple[int, ...], ...]
     fixed: bytes
-    weights: Literal["frequency", "sampling"] | None
-    repair: bool = False  # whether 0 * NaN is 0 in derivatives, which costs some speed
+    weights: Weighting
+    repair: bool = False  # whether 0 * inf is 0, and in derivatives 0 * NaN too; it costs speed
 
 
-def loaded(arrays: Inputs, single: bool = False, size: int | None = None) -> Inputs:
-    """Inputs in memory as floats, padded to `size` rows. Fixed values keep all their digits."""
+def loaded(arrays: Inputs, size: int | None = None) -> Inputs:
+    """Inputs in memory as floats, padded to `size` rows."""
     return {
-        name: floats(padded(values, size) if size else values, single and name != GIVEN)
-        for name, values in arrays.items()
+        name: floats(padded(values, size) if size else values) for name, values in arrays.items()
     }
 
 
-def _may_count(program: Program, rows: int) -> bool:
-    """Whether anything in it could tell a row by its position, as a range or a slice can."""
-
-    def has_rows(ids: Iterable[int]) -> bool:
-        return any(rows in program.shapes.get(i, ()) for i in ids)
-
-    steps = (step for step in program.steps if step.name != "broadcast_in_dim")
-    return has_rows(program.constants) or any(
-        has_rows(step.inputs) != has_rows(step.outputs)
-        or (step.name in _PLACING and has_rows(step.outputs))
-        for step in steps
-    )
-
-
-def objective_for(model: Model, form: Form) -> Objective:
-    return model.cached(form, lambda: Objective(model, form))
+def objective_for(model: Model, signature: Signature) -> Objective:
+    return model.cached(signature, lambda: Objective(model, signature))
 
 
 class Objective:
-    def __init__(self, model: Model, form: Form):
-        self.model, self.form = model, form
-        kinds = vars(model.params) if form.target == "likelihood" else model.prior.kinds
-        self.space = Space(kinds, model.entries, np.frombuffer(form.fixed, bool))
-        self.shapes = {name: s for (name, _), s in zip(form.layout, form.shapes, strict=True)}
-        self._stands_in = False
+    """Attributes:
+    size: That of the largest array in one evaluation, as a measure of its work.
+    rows: The names of the columns that have one value for each row.
+    kinked: Whether the target could have a kink or a cliff; `cornered`, whether it probably has.
+    steep: Whether its slopes could be 0 * inf where its value is finite.
+    is_unusual: Whether it has steps that JAX may not differentiate in every way.
+    notes: What a result should say about how its derivatives were taken.
+    """
 
-        p = Namespace({name: jax.ShapeDtypeStruct(kinds[name].shape, float) for name in kinds})
-        data = {name: jax.ShapeDtypeStruct(shape, float) for name, shape in self.shapes.items()}
-        with explained("The log-density"), blaming_shapes(self.shapes):
-            program = Program(self._raw_terms, p, data, whole=STAND_INS)
-        primitives = program.primitives()
-        self.singular = not primitives.isdisjoint({"pow", "sqrt", "rsqrt"})  # slopes may be 0 * inf
-        self._waits = "while" in primitives
-        self.looped = "scan" in primitives
-        used = {i for step in program.steps for i in step.inputs}.union(program.outputs)
-        self.unused = {
-            n for n, i in zip(sorted(data), program.arguments[1], strict=True) if i not in used
+    @lenient
+    def __init__(self, model: Model, signature: Signature):
+        self.model, self.signature = model, signature
+        kinds = vars(model.params) if signature.target == "likelihood" else model.prior.kinds
+        self.space = Space(kinds, model.entries, np.frombuffer(signature.fixed, bool))
+        self.shapes = {
+            name: s for (name, _), s in zip(signature.layout, signature.shapes, strict=True)
         }
-        self._indexes = not primitives.isdisjoint(_INDEXING)
-        self.term_shape = program.shapes[program.outputs[0]]
-        self.size = max(int(np.prod(shape)) for shape in program.shapes.values())
-        moving = program.primitives(program.arguments[0])
-        self.kinked = not moving.isdisjoint(_KINKS)  # it could have a kink or a cliff
-        self.cornered = not moving.isdisjoint(_CORNERS)  # it probably has
-        if form.target != "likelihood" and model.priors is not None:
-            with explained("A prior"):
-                prior = Program(lambda p: jnp.asarray(self.log_prior(p)), p, whole=STAND_INS)
-            self.kinked |= not prior.primitives(prior.arguments[0]).isdisjoint(_KINKS)
-            primitives |= prior.primitives()
-        self.differenced = not primitives.isdisjoint(DIFFERENCED)
-        self._stands_in = not primitives.isdisjoint(STAND_INS)
-
-        lengths = Counter(shape[0] for shape in self.shapes.values() if shape)
-        if self.term_shape:
-            self.n_terms = self.term_shape[0]
-            self.n_rows = min((n for n in lengths if n >= self.n_terms), default=self.n_terms)
-        else:
-            self.n_terms = self.n_rows = max(lengths, key=lambda n: (lengths[n], n), default=1)
-        self.rows = tuple(name for name, s in self.shapes.items() if s[:1] == (self.n_rows,))
-        if self.n_terms == 0:
-            raise DataError("There are too few rows: the log-density has no terms.")
+        with explained("The log-density"), blaming_shapes(self.shapes):
+            program = self.trace(self.shapes, _is_opaque)
+        self._count_rows(program)
         self._refuse_outer_broadcast(program)
-        self.may_count_rows = _may_count(program, self.n_rows)
 
-    def __call__(self, x: Any, inputs: Inputs) -> Array:
+        columns = dict(zip(sorted(self.shapes), program.arguments[1], strict=True))
+        used = {i for step in program.steps for i in step.inputs}.union(program.outputs)
+        self.unused = {name for name, i in columns.items() if i not in used}
+        self._codes = [columns[name] for name, kind in signature.layout if kind is int]
+        self._indexes = index_checks(program, self._codes) is not None
+
+        programs = [program]
+        if signature.target != "likelihood" and model.priors is not None:
+            with explained("A prior"):
+                programs.append(Program(self._raw_prior, self._abstract(), {}, whole=_is_opaque))
+        moving = [eqn for each in programs for eqn in _acting_on_parameters(each)]
+        names = {eqn.primitive.name for outer in moving for eqn in nested(outer, _is_smooth)}
+        self.kinked, self.cornered = (
+            bool(names & primitives.KINKS),
+            bool(names & primitives.CORNERS),
+        )
+        self.steep, self.looped = bool(names & primitives.STEEP), "scan" in names
+        self._prepare_derivatives(
+            [eqn for outer in moving for eqn in nested(outer, _is_opaque)], programs
+        )
+
+    def __call__(self, x: Array | list[Array], inputs: Inputs) -> Array:
         """The target at the unconstrained point `x`."""
-        p = self.space.constrain(x, inputs[GIVEN])
+        p = self.at(x, inputs)
         return self.log_likelihood(p, inputs) + self.penalty(x, p)
 
-    def penalty(self, x: Any, p: Namespace) -> Any:
-        """The part of the target that does not come from the data."""
-        if self.form.target == "likelihood":
-            return 0.0
-        jacobian = self.space.log_jacobian(x, p) if self.form.target == "posterior" else 0.0
-        return self.smooth(self.log_prior)(p) + jacobian
+    def at(self, x: Array | list[Array], inputs: Inputs) -> Namespace:
+        """The parameters at an unconstrained point."""
+        return self.space.constrain(x, inputs[GIVEN])
 
-    def log_prior(self, p: Namespace) -> Any:
-        return self.model.prior.log_prob(p, [name for name in p if not self.space.varies(name)])
+    def given(self, inputs: Inputs) -> Namespace:
+        """The parameters at their given values."""
+        return self.space.entries.split(inputs[GIVEN])
+
+    def penalty(self, x: Array | list[Array], p: Namespace) -> Array | float:
+        """The part of the target that does not come from the data."""
+        if self.signature.target == "likelihood":
+            return 0.0
+        jacobian = self.space.log_jacobian(x, p) if self.signature.target == "posterior" else 0.0
+        return self._prior(p, {}) + jacobian
 
     def log_likelihood(self, p: Namespace, inputs: Inputs) -> Array:
-        return jnp.sum(self.weighted_terms(p, inputs))
-
-    def weighted_terms(self, p: Namespace, inputs: Inputs) -> Array:
-        terms = self.terms(p, inputs)
-        if self.form.weights is None:
-            return terms
-        weights = self.weights(inputs)
-        return jnp.where(weights > 0, weights * terms, 0)
-
-    def weights(self, inputs: Inputs) -> Array:
-        """What each term counts for."""
-        if self.form.weights is None:
-            return jnp.ones(self.n_terms)
-        weights = inputs[WEIGHTS]
-        if self.form.weights == "sampling":  # their scale means nothing
-            return weights * ((weights > 0).sum() / weights.sum())
-        return weights
+        return self._total(p, self.data(inputs, WEIGHTS))
 
     def terms(self, p: Namespace, inputs: Inputs) -> Array:
         """One unweighted term for each observation, or the model's one total."""
-        terms = self.smooth(self._raw_terms)(p, self.data(inputs))
-        return jnp.sum(terms, axis=range(1, terms.ndim)) if terms.ndim > 1 else terms
+        return self._terms(p, self.data(inputs))
 
-    def smooth(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A part of the model, with stand-ins for the special functions that need them."""
-        return rewrite(function, STAND_INS, differentiable=True) if self._stands_in else function
+    def weighted_terms(self, p: Namespace, inputs: Inputs) -> Array:
+        return self._weighted(self.terms(p, inputs), inputs)
 
-    def data(self, inputs: Inputs) -> Inputs:
-        return {name: inputs[name] for name in (*self.shapes, KEY) if name in inputs}
+    def weights(self, inputs: Inputs) -> Array:
+        """What each term counts for."""
+        if self.signature.weights is None:
+            return jnp.ones(self.n_terms)
+        weights = inputs[WEIGHTS]
+        if self.signature.weights == "sampling":  # their scale means nothing
+            return weights * ((weights > 0).sum() / weights.sum())
+        return weights
 
-    def precision(self, inputs: Inputs) -> Any:
-        """The data's type sets that of the climb."""
-        return inputs[next(iter(self.shapes))].dtype
+    def with_derivatives[**P, T](self, function: Callable[P, T]) -> Callable[P, T]:
+        """Some function of the model, with the derivatives that JAX lacks for it supplied."""
+        return special.with_derivatives(function) if self._lacks_derivatives else function
+
+    def repaired[**P, T](self, function: Callable[P, T]) -> Callable[P, T]:
+        """A function that gives a value and its derivatives, mended if the signature says so."""
+        return repaired(function) if self.signature.repair else function
+
+    def data(self, inputs: Inputs, *more: str) -> Inputs:
+        return {name: inputs[name] for name in (*self.shapes, KEY, *more) if name in inputs}
 
     def view(self, inputs: Inputs) -> Any:
-        return present(self.form.layout, inputs)
+        return present(self.signature.layout, inputs)
 
     def start(self, inputs: Inputs) -> Array:
         return self.space.unconstrain(inputs[GIVEN], self.view(inputs))
@@ -181,48 +167,44 @@ class Objective:
         return jnp.concatenate([values[:: -(-len(values) // 32)] for values in flat])
 
     def n_obs(self, inputs: Inputs) -> Array:
-        if self.form.weights is None:
+        if self.signature.weights is None:
             return jnp.asarray(self.n_terms, float)
         weights = inputs[WEIGHTS]
-        return jnp.sum(weights if self.form.weights == "frequency" else weights > 0, dtype=float)
+        return jnp.sum(
+            weights if self.signature.weights == "frequency" else weights > 0, dtype=float
+        )
 
     def faults(self, inputs: Inputs) -> dict[str, Array]:
         """Which values of each column cannot be used."""
         found = {}
-        for name, kind in self.form.layout:
+        for name, kind in self.signature.layout:
             values = inputs[name]
             # An array that is not one of the rows may hold infinite bin edges or limits.
             found[name] = ~jnp.isfinite(values) if name in self.rows else jnp.isnan(values)
             if kind is not float:
                 # JAX counts a negative index from the end, but in data it marks a missing code.
                 found[name] |= (values.astype(kind) != values) | ((values < 0) & self._indexes)
-        if self.form.weights:
+        if self.signature.weights:
             found[WEIGHTS] = ~jnp.isfinite(inputs[WEIGHTS]) | (inputs[WEIGHTS] < 0)
         return found
 
-    def index_error(self, x: Array, inputs: Inputs) -> checkify.Error:
-        checked = checkify.checkify(self._raw_terms, checkify.index_checks)
-        return checked(self.space.constrain(x, inputs[GIVEN]), self.data(inputs))[0]
+    def index_errors(self, x: Array, inputs: Inputs) -> list[checkify.Error]:
+        check = index_checks(self.trace(self.shapes), self._codes) if self._indexes else None
+        data = {name: inputs[name] for name in self.shapes}
+        return check(*jax.lax.stop_gradient((self.at(x, inputs), data))) if check else []
 
     def usable(self, x: Array, inputs: Inputs) -> Array:
-        flags = [jnp.any(fault) for fault in self.faults(inputs).values()]
-        if self._indexes:
+        """Whether the data are free of faults, and every index is in range."""
+        errors = map(jnp.asarray, jax.tree.leaves(self.index_errors(x, inputs)))
+        flags = [*self.faults(inputs).values(), *(leaf for leaf in errors if leaf.dtype == bool)]
+        return ~jnp.any(jnp.stack([jnp.any(each) for each in flags]))
 
-            def out_of_range(x: Array, inputs: Inputs) -> list[Array]:
-                leaves = map(jnp.asarray, jax.tree.leaves(self.index_error(x, inputs)))
-                return [jnp.any(leaf) for leaf in leaves if leaf.dtype == bool]
-
-            # A `while_loop` that `checkify` has been through fails under `vmap`.
-            check = sequential_vmap(out_of_range) if self._waits else out_of_range
-            flags += check(*jax.lax.stop_gradient((x, inputs)))
-        return ~jnp.any(jnp.stack(flags))
-
-    def map(self, function: Callable[[Any], Any], points: Any) -> Any:
+    def map[T](self, function: Callable[[Array], T], points: Array) -> T:
         """`vmap` of something that evaluates the model, in pieces that bound its memory."""
         return jax.lax.map(function, points, batch_size=int(np.clip(2**17 // self.size, 1, 100)))
 
     def variant(self, **changes: Any) -> Objective:
-        return objective_for(self.model, self.form._replace(**changes))
+        return objective_for(self.model, self.signature._replace(**changes))
 
     def with_rows(self, count: int, **changes: Any) -> Objective:
         """The same objective for data with another number of rows."""
@@ -230,30 +212,93 @@ class Objective:
         return self.variant(shapes=tuple(shapes), **changes)
 
     def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
-        return self.model.cached((self.form, key), build)
-
-    def kernel(self, function: Callable[..., Any], purpose: Purpose = "latency") -> Any:
-        """`function(self, ...)`, compiled once; or traced once, inside a caller's `jit`."""
-        if is_traced():  # where compiler options are not allowed
-            return self.cached((function, "traced"), lambda: jax.jit(partial(function, self)))
-        return self.cached((function, purpose), lambda: self.compile(function, purpose))
+        return self.model.cached((self.signature, key), build)
 
     @property
     def is_light(self) -> bool:
         """Whether a pass over the data is too short to be worth optimising."""
         return (self.size + 100) * self.space.size < 10_000
 
-    def compile(self, function: Callable[..., Any], purpose: Purpose) -> Any:
-        return compiled(partial(function, self), purpose)
-
     def example(self) -> Mapping[str, jax.ShapeDtypeStruct]:
         shapes = {**self.shapes, GIVEN: (self.model.entries.size,)}
-        if self.form.weights:
+        if self.signature.weights:
             shapes[WEIGHTS] = (self.n_terms,)
         return {name: jax.ShapeDtypeStruct(shape, float) for name, shape in shapes.items()}
 
+    def trace(
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        whole: Callable[[JaxprEqn], bool] = lambda _: False,
+    ) -> Program:
+        """The program from the parameters, and columns of these shapes, to the terms."""
+        data = {name: jax.ShapeDtypeStruct(shape, float) for name, shape in shapes.items()}
+        return Program(self._raw_terms, self._abstract(), data, whole=whole)
+
+    def _abstract(self) -> Namespace:
+        return Namespace({n: jax.ShapeDtypeStruct(s, float) for n, s in self.model.entries.shapes})
+
     def _raw_terms(self, p: Namespace, data: Inputs) -> Array:
         return self.model.terms(p, self.view(data), data.get(KEY))
+
+    def _raw_prior(self, p: Namespace, _: Inputs) -> Array:
+        constant = [name for name in p if not self.space.varies(name)]
+        return jnp.asarray(self.model.prior.log_prob(p, constant), float)
+
+    def _weighted(self, terms: Array, inputs: Inputs) -> Array:
+        if self.signature.weights is None:
+            return terms
+        weights = self.weights(inputs)
+        return jnp.where(weights > 0, weights * terms, 0)
+
+    def _count_rows(self, program: Program) -> None:
+        self.term_shape = program.shapes[program.outputs[0]]
+        self.size = max(map(math.prod, program.shapes))
+        lengths = Counter(shape[0] for shape in self.shapes.values() if shape)
+        if self.term_shape:
+            self.n_terms = self.term_shape[0]
+            self.n_rows = min((n for n in lengths if n >= self.n_terms), default=self.n_terms)
+        else:
+            self.n_terms = self.n_rows = max(lengths, key=lambda n: (lengths[n], n), default=1)
+        self.rows = tuple(name for name, s in self.shapes.items() if s[:1] == (self.n_rows,))
+        if self.n_terms == 0:
+            raise DataError("There are too few rows: the log-density has no terms.")
+
+    def _prepare_derivatives(self, moving: list[JaxprEqn], programs: list[Program]) -> None:
+        """Make the terms, their total and the prior functions that have every derivative."""
+        every = [eqn for each in programs for eqn in each.operations()]
+        self._lacks_derivatives = any(map(special.lacks_derivative, every))
+        self.notes: tuple[str, ...] = ()
+        if any(map(special.is_differenced, every)):
+            self.notes += (
+                "Shape derivatives of incomplete gamma or beta functions are finite differences.",
+            )
+
+        def terms(p: Namespace, data: Inputs) -> Array:
+            found = self.with_derivatives(self._raw_terms)(p, self.data(data))
+            return jnp.sum(found, axis=range(1, found.ndim)) if found.ndim > 1 else found
+
+        def total(p: Namespace, data: Inputs) -> Array:
+            return jnp.sum(self._weighted(terms(p, data), data))
+
+        self._terms: ModelFunction = terms
+        self._total: ModelFunction = total
+        self._prior: ModelFunction = self.with_derivatives(self._raw_prior)
+        self.is_unusual = not all(map(is_ordinary, moving)) or any(eqn.effects for eqn in every)
+        if not (self.is_unusual and self.space.size):
+            return
+        twice = not any(eqn.primitive.name == "custom_vjp_call" for eqn in moving)
+        example, x = dict(self.example()), jax.ShapeDtypeStruct((self.space.size,), float)
+        if twice and has_all_derivatives(self, x, example):
+            return
+        self._terms, self._total, self._prior = parts = [
+            Completed(part, self.space, twice) for part in (terms, total, self._prior)
+        ]
+        with suppress(ModelError):  # it has no derivative at all, which matters only if one is used
+            asked = (parts[1], self.data(example, WEIGHTS)), (parts[2], {})
+            if any(
+                part.lacks_hessian(self._abstract(), data) for part, data in asked[: len(programs)]
+            ):
+                self.notes += ("Second derivatives are finite differences of the gradient.",)
 
     def _refuse_outer_broadcast(self, program: Program) -> None:
         """Catch a column of shape (n, 1) that meets one of shape (n,) and makes n * n terms."""
@@ -276,3 +321,16 @@ class Objective:
                 f"The log-density makes {n * n} terms for {n} observations: {cause} broadcasts "
                 f"against shape ({n},). Flatten it with .ravel()."
             )
+
+
+def _is_smooth(eqn: JaxprEqn) -> bool:
+    return library_name(eqn) in _SMOOTH
+
+
+def _is_opaque(eqn: JaxprEqn) -> bool:
+    return has_custom_derivative(eqn) or _is_smooth(eqn)
+
+
+def _acting_on_parameters(program: Program) -> list[JaxprEqn]:
+    moving = program.downstream(program.arguments[0], barrier="stop_gradient")
+    return [step.eqn for step in program.steps if not moving.isdisjoint(step.inputs)]

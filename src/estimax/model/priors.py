@@ -13,11 +13,10 @@ from jax import Array
 from jax.core import Tracer
 from numpyro.distributions import constraints
 
-from estimax.errors import ModelError, unknown
+from estimax.errors import ModelError, explained, unknown
 from estimax.model.distributions import bounds, log_prob, unwrapped
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Correlation, Covariance, Interval, Ordered, Parameter, Simplex
-from estimax.model.tracing import explained
 
 type Priors = Mapping[str, Any] | Callable[[Any], Any] | None
 
@@ -28,7 +27,7 @@ _STRUCTURED = {
 }
 
 
-class _Outline(NamedTuple):
+class _Traits(NamedTuple):
     """What holds of one prior whatever the other parameters are."""
 
     low: Any
@@ -92,16 +91,16 @@ class Prior:
     def kinds(self) -> dict[str, Parameter]:
         """Each parameter, narrowed to where its prior lives."""
         kinds = dict(self._declared)
-        for name, outline in self._outlines.items():
-            kind, low, high = kinds[name], outline.low, outline.high
-            if isinstance(kind, Interval) and outline.support is type(constraints.simplex):
+        for name, traits in self._traits.items():
+            kind, low, high = kinds[name], traits.low, traits.high
+            if isinstance(kind, Interval) and traits.support is type(constraints.simplex):
                 kinds[name] = Simplex(kind.shape[-1], shape=kind.shape[:-1])
             elif isinstance(kind, Interval):
                 if np.any(np.maximum(low, kind.low) >= np.minimum(high, kind.high)):
                     raise ModelError(f"The prior of {name!r} has no mass in its declared range.")
                 kinds[name] = kind = kind.within(low, high)
-                if any(outline.moves):
-                    kinds[name] = kind.moving(partial(self._limits, name), *outline.moves)
+                if any(traits.moves):
+                    kinds[name] = kind.moving(partial(self._limits, name), *traits.moves)
             elif isinstance(kind, Ordered) and np.min(low) > kind.low:
                 kinds[name] = Ordered(*kind.event, low=np.min(low), shape=kind.stack)
                 kinds[name].init = kind.init
@@ -114,14 +113,14 @@ class Prior:
         kind = self.kinds[name]
         if name not in self.parts:
             return f"{name!r} has a flat prior"
-        outline = self._outlines[name]
-        if outline.improper:
+        traits = self._traits[name]
+        if traits.improper:
             return f"{name!r} has an improper prior"
-        whole = outline.renormalised or not (outline.cuts_low or outline.cuts_high)
+        whole = traits.renormalised or not (traits.cuts_low or traits.cuts_high)
         if isinstance(kind, Ordered):
-            whole &= outline.exchangeable or outline.support is type(constraints.ordered_vector)
+            whole &= traits.exchangeable or traits.support is type(constraints.ordered_vector)
         elif not isinstance(kind, Interval):
-            whole = outline.support is type(_STRUCTURED[type(kind)])
+            whole = traits.support is type(_STRUCTURED[type(kind)])
         return None if whole else f"the range of {name!r} cuts off an unknown share of its prior"
 
     def _limits(self, name: str, p: Namespace) -> tuple[Any, Any]:
@@ -130,26 +129,26 @@ class Prior:
     def _log_mass(self, name: str, distribution: Any) -> Any:
         """Of the part of a scalar prior that the declared range keeps, for each entry."""
         kind: Any = self._declared[name]
-        outline = self._outlines[name]
+        traits = self._traits[name]
         mass: Any = 0.0
-        if outline.renormalised:
+        if traits.renormalised:
             inner = unwrapped(distribution)
             low, high = bounds(inner)
-            above = inner.cdf(jnp.clip(kind.high, low, high)) if outline.cuts_high else 1.0
-            below = inner.cdf(jnp.clip(kind.low, low, high)) if outline.cuts_low else 0.0
+            above = inner.cdf(jnp.clip(kind.high, low, high)) if traits.cuts_high else 1.0
+            below = inner.cdf(jnp.clip(kind.low, low, high)) if traits.cuts_low else 0.0
             mass = jnp.log(above - below)
             if distribution.event_dim:
                 events = tuple(range(-distribution.event_dim, 0))
                 mass = jnp.sum(jnp.broadcast_to(mass, kind.shape), axis=events)
-        if isinstance(kind, Ordered) and outline.exchangeable:  # one ordering in k!
+        if isinstance(kind, Ordered) and traits.exchangeable:  # one ordering in k!
             mass -= math.lgamma(kind.event[0] + 1) / (
                 1 if distribution.event_dim else kind.event[0]
             )
         return mass
 
     @cached_property
-    def _outlines(self) -> dict[str, _Outline]:
-        outlines = {}
+    def _traits(self) -> dict[str, _Traits]:
+        all_traits = {}
 
         def visit(p: Namespace) -> None:
             for name in self.parts:
@@ -161,7 +160,7 @@ class Prior:
                 ranged = isinstance(kind, Interval | Ordered)
                 cuts_low = ranged and bool(np.any(kind.low > low))
                 cuts_high = ranged and bool(np.any(kind.high < high))
-                outlines[name] = _Outline(
+                all_traits[name] = _Traits(
                     low,
                     high,
                     cuts_low,
@@ -179,7 +178,7 @@ class Prior:
         abstract = {n: jax.ShapeDtypeStruct(k.shape, float) for n, k in self._declared.items()}
         with explained("A prior"):
             jax.eval_shape(visit, Namespace(abstract))
-        return outlines
+        return all_traits
 
 
 def _has_cdf(distribution: Any, value: Array) -> bool:

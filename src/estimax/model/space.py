@@ -34,7 +34,6 @@ class Space:
                 self._free[name] = np.full(math.prod(kind.free_shape), not held.any())
         self.size = sum(int(free.sum()) for free in self._free.values())
         self._moving = sum(getattr(kind, "limits", None) is not None for kind in kinds.values())
-        self.elementwise = not self._moving and all(isinstance(k, Interval) for k in kinds.values())
         self.scalar = all(kind.shape == () for kind in self.kinds.values())
         ends = [
             [np.broadcast_to(end, kind.free_shape).ravel()[self._free[name]] for end in kind.ends()]
@@ -77,11 +76,11 @@ class Space:
     def declared(self, x: Array, given: Array) -> Array:
         return self.entries.join(self.constrain(x, given), jnp)
 
-    def jacobian_times(self, x: Array, given: Array, matrix: Array) -> Array:
-        """The Jacobian of `declared` times `matrix`."""
-        if self.elementwise and not self.fixed.any():
-            return self.push(x, given, jnp.ones_like(x))[:, None] * matrix
-        return jax.vmap(lambda v: self.push(x, given, v), 1, 1)(matrix)
+    def declared_cov(self, x: Array, given: Array, cov: Array) -> Array:
+        """The covariance of `declared(x)`, from that of `x`, without forming the Jacobian."""
+        times = jax.vmap(lambda column: self.push(x, given, column), 1, 1)
+        cov = times(times(cov).T)
+        return (cov + cov.T) / 2
 
     def push(self, x: Array, given: Array, direction: Array) -> Array:
         return jax.jvp(lambda x: self.declared(x, given), (x,), (direction,))[1]

@@ -8,21 +8,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from estimax.data import columns
+from estimax.data.arrays import Picked, Ragged, cut, pick
+from estimax.data.layout import Layout
+from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, check_choice, unknown
-from estimax.execute.chunks import Ragged, cut, pick
-from estimax.execute.devices import is_traced
-from estimax.model import columns
 from estimax.model.independence import require_independent, require_terms
-from estimax.model.layout import Layout
 from estimax.model.model import Model
-from estimax.model.objective import GIVEN, WEIGHTS, Form, Inputs, Objective, loaded, objective_for
+from estimax.model.objective import (
+    GIVEN,
+    WEIGHTS,
+    Inputs,
+    Objective,
+    Signature,
+    Target,
+    Weighting,
+    loaded,
+    objective_for,
+)
 from estimax.model.space import assign
 
 
 class Request(NamedTuple):
     """The options that say what is to be estimated, rather than how."""
 
-    target: Any = "likelihood"
+    target: Target = "likelihood"
     init: Mapping[str, Any] | None = None
     fixed: Mapping[str, Any] | None = None
     missing: str = "raise"
@@ -32,7 +42,7 @@ class Request(NamedTuple):
     by: str | Sequence[str] | None = None
 
     @property
-    def weighting(self) -> Any:
+    def weighting(self) -> Weighting:
         if self.frequency_weights is not None:
             return "frequency"
         return None if self.sampling_weights is None else "sampling"
@@ -119,7 +129,7 @@ class Task:
             for name in self.objective.shapes
         }
 
-    def changed(self, given: Any = None, **form: Any) -> Task:
+    def changed(self, given: Any = None, **signature: Any) -> Task:
         """The same data with other starting or fixed values, or another target."""
         parts = []
         for objective, own, shared, members in self.parts:
@@ -128,9 +138,21 @@ class Task:
                 (own if given.ndim > 1 else shared)[GIVEN] = (
                     given[members] if given.ndim > 1 else given
                 )
-            objective = objective.variant(**form) if form else objective
+            objective = objective.variant(**signature) if signature else objective
             parts.append(Part(objective, own, shared, members))
         return replace(self, parts=tuple(parts))
+
+    def subset(self, members: np.ndarray) -> Task:
+        """Some members of a batch, in increasing order, as a batch whose data are still unread."""
+        if self.count is None:
+            return self
+        place, parts = np.full(self.count, -1), []
+        place[members] = np.arange(len(members))
+        for objective, own, shared, old in self.parts:
+            if len(chosen := np.flatnonzero(place[old] >= 0)):
+                some = {name: Picked(values, chosen) for name, values in own.items()}
+                parts.append(Part(objective, some, shared, place[old[chosen]]))
+        return replace(self, parts=tuple(parts), count=len(members))
 
     def member(self, index: int) -> Task:
         """One member of a batch as a task of its own, without any padding."""
@@ -144,7 +166,10 @@ class Task:
                         arrays[name] = values.run(place)
                 request = self.request._replace(batch=False, by=None)
                 return alone(
-                    bind(objective.model, objective.form, arrays, request), arrays, self, request
+                    bind(objective.model, objective.signature, arrays, request),
+                    arrays,
+                    self,
+                    request,
                 )
         raise DataError(f"Member {index} of the batch has no data.")
 
@@ -155,13 +180,13 @@ def alone(objective: Objective, arrays: Inputs, like: Task, request: Request | N
     return Task(request or like.request, (part,), None, like.labels)
 
 
-def bind(model: Model, form: Form, arrays: Inputs, request: Request) -> Objective:
-    """The objective of this `form` for the shapes of `arrays`."""
-    shapes = tuple(tuple(arrays[name].shape) for name, _ in form.layout)
-    for (name, _), shape in zip(form.layout, shapes, strict=True):
+def bind(model: Model, signature: Signature, arrays: Inputs, request: Request) -> Objective:
+    """The objective of this `signature` for the shapes of `arrays`."""
+    shapes = tuple(tuple(arrays[name].shape) for name, _ in signature.layout)
+    for (name, _), shape in zip(signature.layout, shapes, strict=True):
         if 0 in shape:
             raise DataError(f"The data are empty: {columns.describe(name)} has no values.")
-    objective = objective_for(model, form._replace(shapes=shapes, weights=request.weighting))
+    objective = objective_for(model, signature._replace(shapes=shapes, weights=request.weighting))
     if request.weighting:
         require_terms(objective, "Weighting")
         if tuple(arrays[WEIGHTS].shape) != (objective.n_terms,):
@@ -185,12 +210,14 @@ def read_arrays(
     return found
 
 
-def outline(model: Model, layout: Layout, request: Request, count: int | None) -> tuple[Form, Any]:
+def unshaped(
+    model: Model, layout: Layout, request: Request, count: int | None
+) -> tuple[Signature, Any]:
     """A form that still lacks its shapes, and the starting and fixed values."""
     kinds = vars(model.params) if request.target == "likelihood" else model.prior.kinds
     options = {"init": request.init, "fixed": request.fixed}
     given, fixed = assign(kinds, model.entries, options, count)
-    return Form(request.target, layout, (), fixed.tobytes(), None), given
+    return Signature(request.target, layout, (), fixed.tobytes(), None), given
 
 
 def labels_of(found: Mapping[str, columns.Column]) -> dict[str, Any]:
@@ -203,22 +230,22 @@ def complete_rows(arrays: Inputs, names: Sequence[str], axes: int = 1) -> np.nda
     return ~np.any([gap.any(axis=tuple(range(axes, gap.ndim))) for gap in gaps], axis=0)
 
 
-def single(model: Model, data: Any, request: Request, labels: Any = None) -> Task:
+def one_data_set(model: Model, data: Any, request: Request, labels: Any = None) -> Task:
     raws = columns.split(model.prepare(data))
     layout = model.layout(raws, lambda _: False)
     found = read_arrays(raws, layout, request.weights, labels)
-    form, given = outline(model, layout, request, None)
+    signature, given = unshaped(model, layout, request, None)
     arrays = {name: column.values for name, column in found.items()} | {GIVEN: given}
-    objective = bind(model, form, arrays, request)
+    objective = bind(model, signature, arrays, request)
 
     kept, dropped = None, 0
     names = objective.rows + (WEIGHTS,) * (WEIGHTS in arrays)
     if request.missing == "drop" and not (complete := complete_rows(arrays, names)).all():
         if not complete.any():
             raise DataError("The data are empty once the rows with missing values are dropped.")
-        require_independent(objective, arrays, 'missing="drop"')
+        require_independent(objective, 'missing="drop"')
         kept, dropped = np.flatnonzero(complete), int(np.sum(~complete))
         arrays |= {name: np.asarray(arrays[name])[kept] for name in names}
-        objective = bind(model, form, arrays, request)
+        objective = bind(model, signature, arrays, request)
     part = Part(objective, {}, arrays, np.zeros(1, int))
     return Task(request, (part,), None, labels_of(found), kept=kept, dropped=dropped, data=data)

@@ -5,14 +5,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from estimax.data import columns
 from estimax.errors import ModelError
 from estimax.families.counting import Binned
-from estimax.model import columns
 from estimax.model.independence import require_independent, require_terms
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, objective_for
-from estimax.model.simulation import predictor
+from estimax.parallel.kernels import kernel_for
 from estimax.plot.canvas import DATA, MAIN, POINTS, Residuals, band
+from estimax.results.delta import Linearised
 from estimax.results.fit import Fit
+from estimax.simulate.simulation import predictor
+from estimax.solve.derivatives import slopes
 from estimax.uncertainty.derived import two_sided
 
 
@@ -20,7 +23,7 @@ def _log_density(objective: Objective, inputs: Inputs) -> tuple[jax.Array, jax.A
     def terms(values: jax.Array) -> jax.Array:
         return objective.terms(objective.space.entries.split(values), inputs)
 
-    return terms(inputs[GIVEN]), jax.jacfwd(terms)(inputs[GIVEN])
+    return terms(inputs[GIVEN]), slopes(terms, inputs[GIVEN]).T
 
 
 def draw_density(fit: Fit, level: float, ax: Any) -> Residuals:
@@ -32,15 +35,15 @@ def draw_density(fit: Fit, level: float, ax: Any) -> Residuals:
         raise ModelError("A density can be drawn only for one-dimensional observations.")
     weights = inputs.pop(WEIGHTS, np.ones(len(values)))
     single: Any = model.inner if isinstance(model, Binned) else predictor(model)
-    objective = objective_for(single, task.objective.form)
+    objective = objective_for(single, task.objective.signature)
     require_terms(objective, "Drawing a density")
-    require_independent(objective, inputs, "Drawing a density")
+    require_independent(objective, "Drawing a density")
 
     def density(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        kernel = objective.with_rows(POINTS, weights=None).kernel(_log_density, "once")
+        kernel = kernel_for(objective.with_rows(POINTS, weights=None), _log_density, "once")
         found = kernel(inputs | {name: np.resize(points, POINTS)})
-        logs, slopes = (np.asarray(each)[: len(points)] for each in found)
-        return np.exp(logs), np.sqrt(np.abs(np.sum(slopes @ fit.cov * slopes, axis=1)))
+        logs, jacobian = (np.asarray(each)[: len(points)] for each in found)
+        return np.exp(logs), Linearised(logs, jacobian, fit.cov).errors()
 
     whole, atoms = False, np.zeros(0)
     if isinstance(model, Binned):

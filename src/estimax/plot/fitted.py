@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from estimax.environment import lenient
 from estimax.errors import ModelError, check_level, listed, unknown
 from estimax.model.objective import objective_for
-from estimax.model.simulation import predictor
 from estimax.plot.canvas import DATA, MAIN, POINTS, Residuals, axes, band, finished, literal
 from estimax.plot.density import draw_density
 from estimax.results.fit import Fit
+from estimax.simulate.simulation import predictor
 from estimax.solve.status import Status
 from estimax.uncertainty.derived import derive, two_sided
 from estimax.uncertainty.prediction import predict
 
 
+@lenient
 def fit(
     fit: Fit,
     *,
@@ -99,7 +101,7 @@ def _draw_curve(fit: Fit, x: Any, y: Any, curve: Any, level: float, ax: Any) -> 
 
 def _covariates(fit: Fit, plain: list[str], y: str) -> list[str]:
     """The users' columns behind the mean. A formula's matrix has the formula as its name."""
-    objective = objective_for(predictor(fit.model), fit.task().objective.form)
+    objective = objective_for(predictor(fit.model), fit.task().objective.signature)
     read = [name for name in objective.rows if name != y and name not in objective.unused]
     words = {word for name in read if name.startswith("~") for word in re.findall(r"[\w.]+", name)}
     return [n for n in read if not n.startswith("~")] + [n for n in plain if n in words - {*read}]
@@ -120,7 +122,7 @@ def batch(fits: Fit, of: str | None = None, *, ax: Any = None) -> Any:
         raise unknown("parameter", of, fits.names)
     ax, values, status = (
         axes(ax),
-        np.asarray(fits.report.estimate)[:, fits.names.index(of)],
+        np.asarray(fits.optimum.estimate)[:, fits.names.index(of)],
         np.asarray(fits.status),
     )
     # Points where a climb merely stopped would stretch the axis, and are not estimates.

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
+from estimax.environment import lenient
 from estimax.errors import ModelError, unknown
 from estimax.estimate.engine import Settings, maximise
 from estimax.model.distributions import unwrapped
@@ -20,6 +21,7 @@ from estimax.uncertainty.derived import derive, two_sided
 from estimax.uncertainty.predictive import prior_draws
 
 
+@lenient
 def profile(fit: Fit, of: Any, *, level: float = 0.95, ax: Any = None) -> Any:
     """The profile likelihood of a label or a function of `p`, against Wald's parabola.
 
@@ -36,6 +38,7 @@ def profile(fit: Fit, of: Any, *, level: float = 0.95, ax: Any = None) -> Any:
     return finished(ax, found.name, "drop in log-likelihood")
 
 
+@lenient
 def contour(fit: Fit, of: Any, *, levels: Sequence[float] = (0.68, 0.95), ax: Any = None) -> Any:
     """Joint confidence regions of two labels, against Wald's ellipses."""
     ax, angles = axes(ax), np.linspace(0, 2 * np.pi, 200)
@@ -53,6 +56,7 @@ def contour(fit: Fit, of: Any, *, levels: Sequence[float] = (0.68, 0.95), ax: An
     return finished(ax, *found.names)
 
 
+@lenient
 def bayes(posterior: Posterior, of: str | None = None, *, ax: Any = None) -> Any:
     """Prior, likelihood and posterior of one label, with the MLE and the MAP marked.
 
@@ -71,8 +75,8 @@ def bayes(posterior: Posterior, of: str | None = None, *, ax: Any = None) -> Any
 
     for target, name, colour in (("likelihood", "MLE", SECOND), ("joint", "MAP", MAIN)):
         fit = maximise(posterior.task().changed(target=target), Settings())
-        if is_valid(fit.report.reason):
-            ax.axvline(fit.report.estimate[place], color=colour, ls="--", lw=1, label=name)
+        if is_valid(fit.optimum.reason):
+            ax.axvline(fit.optimum.estimate[place], color=colour, ls="--", lw=1, label=name)
             if target == "likelihood":
                 curve = profiles.profile(fit, of, level=0.998, points=81)
                 ax.plot(
@@ -89,7 +93,7 @@ def bayes(posterior: Posterior, of: str | None = None, *, ax: Any = None) -> Any
 
 def _prior(posterior: Posterior, of: str, grid: np.ndarray, ax: Any) -> None:
     """Exactly where it is a plain distribution, from draws where it is hierarchical, else not."""
-    prior, entries = posterior.model.prior, posterior.outline.entries
+    prior, entries = posterior.model.prior, posterior.metadata.entries
     name, place = entries.locate(of)
     part, kind = prior.parts.get(name), prior.kinds[name]
     if (

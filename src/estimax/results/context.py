@@ -15,7 +15,7 @@ from estimax.model.task import Request, Task
 
 
 @dataclass(frozen=True)
-class Outline:
+class Metadata:
     """The static part of a result: plain, hashable and picklable."""
 
     entries: Entries
@@ -25,18 +25,15 @@ class Outline:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, task: Task, *notes: str) -> Outline:
+    def of(cls, task: Task, *notes: str) -> Metadata:
         objective = task.objective
         if task.dropped:
             rows = f"{task.dropped} row{'s' * (task.dropped > 1)}"
             notes += (f"Dropped {rows} with missing values.",)
         if 1 < len(classes := task.labels.get(task.model.outcome or "", ())) <= 10:
             notes += (f"The classes, from 0, are {listed(map(repr, classes), 10)}.",)
-        if objective.differenced:
-            notes += (
-                "Shape derivatives of incomplete gamma or beta functions are finite differences.",
-            )
-        form = objective.form
+        notes += objective.notes
+        form = objective.signature
         return cls(task.model.entries, form.target, form.fixed, objective.space.size, notes)
 
     @property
@@ -84,26 +81,26 @@ class Source:
             raise ModelError("This result has lost its model, as a pickled one does. Pass model=.")
         return model
 
-    def model_for(self, outline: Outline, model: Model | None) -> Model:
+    def model_for(self, metadata: Metadata, model: Model | None) -> Model:
         model = self.the_model(model)
         check_model(model)
-        if model.entries != outline.entries:
+        if model.entries != metadata.entries:
             raise ModelError(
                 f"This model's parameters ({listed(model.entries.labels)}) are not those of the "
-                f"result ({listed(outline.entries.labels)})."
+                f"result ({listed(metadata.entries.labels)})."
             )
         return model
 
-    def task(self, outline: Outline, values: Any, model: Model | None, data: Any) -> Task:
+    def task(self, metadata: Metadata, values: Any, model: Model | None, data: Any) -> Task:
         """The result's task, started from `values`; rebuilt if `model` or `data` is given."""
         if data is None and self.fetch is not None and model in (None, self.model):
             return self.fetch().changed(values)
         if data is None:
             raise ModelError("This result does not hold the data it came from. Pass data= too.")
         request = self.request or Request(batch=values.ndim > 1)
-        request = request._replace(target=outline.target, init=None, fixed=None)
-        task = make_task(self.model_for(outline, model), data, request, self.labels)
-        return task.changed(values, fixed=outline.fixed)
+        request = request._replace(target=metadata.target, init=None, fixed=None)
+        task = make_task(self.model_for(metadata, model), data, request, self.labels)
+        return task.changed(values, fixed=metadata.fixed)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"model": None, "fetch": None}

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from estimax.errors import DataError, ModelError
-from estimax.model.members import map_members
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
-from estimax.model.objective import GIVEN, Inputs, Objective
+from estimax.model.objective import Inputs, Objective
 from estimax.model.task import Task
-from estimax.report.table import Table, Tabular, digits_for, frame
-from estimax.results.context import Outline, Source
+from estimax.parallel.members import map_members
+from estimax.results.context import Metadata, Source
 from estimax.results.messages import explain, summarise
+from estimax.results.table import Table, Tabular, digits_for, frame
 from estimax.solve.status import Status, status_of
 
 _Z = 1.959963984540054
@@ -29,8 +29,8 @@ _COV_KINDS = {
 }
 
 
-class Report(NamedTuple):
-    """The numbers of a fit. All but `x` are on the declared scale."""
+class Optimum(NamedTuple):
+    """The numbers of a fit. All but the last two are on the declared scale."""
 
     estimate: Any
     cov: Any  # empty when it is left until asked for
@@ -40,29 +40,7 @@ class Report(NamedTuple):
     n_obs: Any
     reason: Any
     x: Any
-
-    def packed(self) -> jax.Array:
-        """One fit as one row. Fetching an array from JAX costs as much as a few Newton steps."""
-        scalars = [self.log_likelihood, self.value, self.n_obs, self.reason]
-        parts = jnp.array(scalars, float), self.estimate, self.flags, self.x, self.cov.ravel()
-        return jnp.concatenate(parts, dtype=float)
-
-    @staticmethod
-    def width(objective: Objective) -> int:
-        size = objective.model.entries.size
-        return 4 + 2 * size + objective.space.size + size**2
-
-    @classmethod
-    def unpacked(cls, rows: np.ndarray, objective: Objective) -> Report:
-        size = objective.model.entries.size
-        flags, x, cov = 4 + size, 4 + 2 * size, 4 + 2 * size + objective.space.size
-        return cls(
-            rows[..., 4:flags],
-            rows[..., cov:].reshape(*rows.shape[:-1], size, size),
-            rows[..., flags:x].astype(np.int8),
-            *(rows[..., 0], rows[..., 1], rows[..., 2], rows[..., 3].astype(np.int32)),
-            rows[..., x:cov],
-        )
+    axis: Any  # a step from `x` that is one standard error long; zero unless the fit is sound
 
 
 def array_module(array: Any) -> Any:
@@ -79,33 +57,33 @@ class Fit(Tabular):
         modes: With `starts=`, the distinct valid maxima that were found, best first.
     """
 
-    report: Report
-    outline: Outline
+    optimum: Optimum
+    metadata: Metadata
     cov_kind: str
     source: Source
     modes: tuple[Fit, ...] = ()
-    deferred: Callable[[Fit], Any] | None = None  # computes an empty `report.cov`
+    deferred: Callable[[Fit], Any] | None = None  # computes an empty `optimum.cov`
 
     @cached_property
     def params(self) -> Namespace:
         """The estimates, by name."""
-        return self.outline.entries.split(self.report.estimate)
+        return self.metadata.entries.split(self.optimum.estimate)
 
     @cached_property
     def stderr(self) -> Namespace:
         """Standard errors by name: zero if fixed, and NaN where none exists."""
-        return self.outline.entries.split(self.errors)
+        return self.metadata.entries.split(self.errors)
 
     @property
     def names(self) -> list[str]:
         """Flat labels such as `beta[0]`, in declared order."""
-        return list(self.outline.entries.labels)
+        return list(self.metadata.entries.labels)
 
     @cached_property
     def cov(self) -> Any:
         """The covariance of the estimate, in the order of `names`."""
         if self._has_cov:
-            return self.report.cov
+            return self.optimum.cov
         if self.deferred is None:
             raise ModelError("This fit's covariance was never computed. Refit from its params.")
         return self.deferred(self)
@@ -115,20 +93,20 @@ class Fit(Tabular):
         """`stderr` as one flat array, in the order of `names`."""
         xp = array_module(self.cov)
         variances = xp.diagonal(self.cov, axis1=-2, axis2=-1)
-        if not any(self.outline.fixed):
+        if not any(self.metadata.fixed):
             return xp.sqrt(variances)
-        fixed = self.outline.is_fixed  # whose zero would make the derivative of the root NaN
+        fixed = self.metadata.is_fixed  # whose zero would make the derivative of the root NaN
         return xp.where(fixed, 0, xp.sqrt(xp.where(fixed, 1, variances)))
 
     @property
     def log_likelihood(self) -> Any:
         """At the estimate, without any prior."""
-        return self.report.log_likelihood[()]
+        return self.optimum.log_likelihood[()]
 
     @property
     def n_obs(self) -> Any:
         """The number of observations, or the sum of the frequency weights."""
-        count = self.report.n_obs
+        count = self.optimum.n_obs
         if self._traced or np.any(np.asarray(count) % 1):
             return count[()]
         return count.astype(int) if count.ndim else int(count)
@@ -136,21 +114,21 @@ class Fit(Tabular):
     @property
     def aic(self) -> Any:
         """Akaike's criterion, counting free dimensions."""
-        return 2 * self.outline.dimensions - 2 * self.log_likelihood
+        return 2 * self.metadata.dimensions - 2 * self.log_likelihood
 
     @property
     def bic(self) -> Any:
         """The Bayesian information criterion, counting free dimensions."""
-        xp = array_module(self.report.n_obs)
+        xp = array_module(self.optimum.n_obs)
         return (
-            self.outline.dimensions * xp.log(xp.maximum(self.report.n_obs, 1))
+            self.metadata.dimensions * xp.log(xp.maximum(self.optimum.n_obs, 1))
             - 2 * self.log_likelihood
         )
 
     @property
     def status(self) -> Any:
         """An `ex.Status`, or for a batch an array of their values."""
-        status = status_of(self.report.reason)
+        status = status_of(self.optimum.reason)
         return status if self.batched or self._traced else Status(int(status))
 
     @property
@@ -161,10 +139,10 @@ class Fit(Tabular):
     @property
     def message(self) -> str:
         """The verdict in words, with the parameters concerned and the remedy."""
-        reason, flags = np.asarray(self.report.reason), np.asarray(self.report.flags)
-        labels = self.outline.entries.labels
+        reason, flags = np.asarray(self.optimum.reason), np.asarray(self.optimum.flags)
+        labels = self.metadata.entries.labels
         verdict = summarise(reason) if self.batched else explain(int(reason), flags, labels)
-        return " ".join([verdict, *self.outline.notes])
+        return " ".join([verdict, *self.metadata.notes])
 
     @property
     def model(self) -> Model:
@@ -177,13 +155,13 @@ class Fit(Tabular):
 
     @property
     def batched(self) -> bool:
-        return np.ndim(self.report.reason) > 0
+        return np.ndim(self.optimum.reason) > 0
 
     def task(self, model: Model | None = None, data: Any = None) -> Task:
         """For follow-up verbs: the fit's own data and model, started from the estimate."""
         task = self.task_for(model, data)
         if data is not None and not self._traced:
-            found, own = map_members(task, _log_likelihood), self.report.log_likelihood
+            found, own = map_members(task, _log_likelihood), self.optimum.log_likelihood
             if np.any(self.ok & ~np.isclose(found, own, 1e-5, 1e-2)):
                 raise DataError(
                     "These are not the data, or not the model, that gave this fit: its "
@@ -196,16 +174,16 @@ class Fit(Tabular):
         if model is None and data is None and self.source.fetch is not None:
             self.source.fetch()  # which checks that the data are unchanged
             return self._own_task
-        return self.source.task(self.outline, self.report.estimate, model, data)
+        return self.source.task(self.metadata, self.optimum.estimate, model, data)
 
     @cached_property
     def _own_task(self) -> Task:
-        return self.source.task(self.outline, self.report.estimate, None, None)
+        return self.source.task(self.metadata, self.optimum.estimate, None, None)
 
     def __len__(self) -> int:
         if not self.batched:
             raise TypeError("This is one fit, not a batch. Its estimates are in fit.params.")
-        return len(self.report.reason)
+        return len(self.optimum.reason)
 
     def __bool__(self) -> bool:
         return True
@@ -221,11 +199,11 @@ class Fit(Tabular):
         else:
             index = range(count)[operator.index(index)]
             source = self.source.member(index)
-        return replace(self, report=Report(*(a[index] for a in self.report)), source=source)
+        return replace(self, optimum=Optimum(*(a[index] for a in self.optimum)), source=source)
 
     def to_frame(self) -> Any:
         """A pandas data frame with a row for each parameter, or for each fit of a batch."""
-        estimate, errors = np.asarray(self.report.estimate), np.asarray(self.errors)
+        estimate, errors = np.asarray(self.optimum.estimate), np.asarray(self.errors)
         if not self.batched:
             spread = {"low": estimate - _Z * errors, "high": estimate + _Z * errors}
             return frame({"parameter": self.names, "estimate": estimate, "stderr": errors} | spread)
@@ -241,18 +219,18 @@ class Fit(Tabular):
 
     def table(self) -> Table:
         what = (
-            "Maximum likelihood" if self.outline.target == "likelihood" else "Maximum a posteriori"
+            "Maximum likelihood" if self.metadata.target == "likelihood" else "Maximum a posteriori"
         )
         if self._traced:
             return Table(f"{what} fit, being traced", {"parameter": self.names})
-        estimate = np.asarray(self.report.estimate)
+        estimate = np.asarray(self.optimum.estimate)
         shown = self._has_cov or "cov" in vars(self)
         errors = np.asarray(self.errors) if shown else np.full(estimate.shape, np.nan)
         basis = f"Standard errors from {_COV_KINDS[self.cov_kind]}."
         basis = basis if shown else "Standard errors are computed when you ask for fit.stderr."
         if self.batched:
             return self._batch_table(what, estimate, errors, basis)
-        fixed = self.outline.is_fixed
+        fixed = self.metadata.is_fixed
         half = np.where(fixed, np.nan, _Z * errors)
         columns = {
             "parameter": self.names,
@@ -264,7 +242,7 @@ class Fit(Tabular):
         scores = (
             f"Log-likelihood {self.log_likelihood:.4f}, AIC {self.aic:.2f}, BIC {self.bic:.2f}."
         )
-        modes = ", ".join(f"{mode.report.value:.4f}" for mode in self.modes[:6])
+        modes = ", ".join(f"{mode.optimum.value:.4f}" for mode in self.modes[:6])
         modes = f"The starts found {len(self.modes)} modes, at {modes}." * (len(self.modes) > 1)
         notes = [scores, f"{basis} Intervals are Wald's." if shown else basis, modes, self.message]
         title = f"{what} fit to {self.n_obs:,} observation{'s' * (self.n_obs != 1)}"
@@ -284,30 +262,30 @@ class Fit(Tabular):
 
     @property
     def _has_cov(self) -> bool:
-        return self.report.cov.shape[-1] > 0
+        return self.optimum.cov.shape[-1] > 0
 
     @property
     def _traced(self) -> bool:
-        return isinstance(self.report.reason, jax.core.Tracer)
+        return isinstance(self.optimum.reason, jax.core.Tracer)
 
-    def tree_flatten(self) -> tuple[Report, tuple[Any, ...]]:
-        return self.report, (self.outline, self.cov_kind, self.source.model)
+    def tree_flatten(self) -> tuple[Optimum, tuple[Any, ...]]:
+        return self.optimum, (self.metadata, self.cov_kind, self.source.model)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> Fit:
-        outline, cov_kind, model = static
-        return cls(Report(*leaves), outline, cov_kind, Source(model=model))
+        metadata, cov_kind, model = static
+        return cls(Optimum(*leaves), metadata, cov_kind, Source(model=model))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        report = Report(
-            *map(np.asarray, self.report._replace(cov=vars(self).get("cov", self.report.cov)))
+        optimum = Optimum(
+            *map(np.asarray, self.optimum._replace(cov=vars(self).get("cov", self.optimum.cov)))
         )
         own = {each.name: getattr(self, each.name) for each in fields(self)}
-        return type(self), tuple((own | {"report": report, "deferred": None}).values())
+        return type(self), tuple((own | {"optimum": optimum, "deferred": None}).values())
 
 
 def _log_likelihood(objective: Objective, inputs: Inputs) -> jax.Array:
-    return objective.log_likelihood(objective.space.entries.split(inputs[GIVEN]), inputs)
+    return objective.log_likelihood(objective.given(inputs), inputs)
 
 
 def batch_frame(groups: Any, *blocks: dict[str, Any]) -> Any:

@@ -9,16 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from estimax.data.columns import ARRAY
 from estimax.errors import ModelError, optional
-from estimax.model.columns import ARRAY
 from estimax.model.independence import require_terms
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import Inputs, Objective
 from estimax.model.task import Task
-from estimax.report.table import Table, Tabular, digits_for
-from estimax.results.context import Outline, Source
+from estimax.parallel.kernels import kernel_for
+from estimax.results.context import Metadata, Source
 from estimax.results.fit import batch_frame
+from estimax.results.table import Table, Tabular, digits_for
 from estimax.results.trust import Checks, explain, summarise
 
 
@@ -37,38 +38,38 @@ class Posterior(Tabular):
     stats: dict[str, np.ndarray]
     checks: Checks
     method: str
-    outline: Outline
+    metadata: Metadata
     source: Source
 
     @cached_property
     def draws(self) -> Namespace:
         """Arrays of shape (chain, draw, ...), by name."""
-        return self.outline.entries.split(self.samples)
+        return self.metadata.entries.split(self.samples)
 
     @cached_property
     def mean(self) -> Namespace:
         """Posterior means, by name."""
-        return self.outline.entries.split(self._pooled.mean(axis=-2))
+        return self.metadata.entries.split(self._pooled.mean(axis=-2))
 
     @cached_property
     def sd(self) -> Namespace:
         """Posterior standard deviations, by name."""
-        return self.outline.entries.split(self._pooled.std(axis=-2, ddof=1))
+        return self.metadata.entries.split(self._pooled.std(axis=-2, ddof=1))
 
     @property
     def rhat(self) -> Namespace:
         """Rank-normalised split R-hat; NaN for a constant, or an approximation."""
-        return self.outline.entries.split(self.checks.rhat)
+        return self.metadata.entries.split(self.checks.rhat)
 
     @property
     def ess(self) -> Namespace:
         """Bulk effective sample sizes."""
-        return self.outline.entries.split(self.checks.ess)
+        return self.metadata.entries.split(self.checks.ess)
 
     @property
     def ess_tail(self) -> Namespace:
         """Effective sample sizes of the 5% and 95% quantiles, whichever is less."""
-        return self.outline.entries.split(self.checks.ess_tail)
+        return self.metadata.entries.split(self.checks.ess_tail)
 
     @property
     def divergences(self) -> Any:
@@ -91,12 +92,12 @@ class Posterior(Tabular):
         verdict = (
             summarise(self.checks.trouble) if self.batched else explain(self.checks, self.names)
         )
-        return " ".join([verdict, *self.outline.notes])
+        return " ".join([verdict, *self.metadata.notes])
 
     @property
     def names(self) -> list[str]:
         """Flat labels such as `beta[0]`, in declared order."""
-        return list(self.outline.entries.labels)
+        return list(self.metadata.entries.labels)
 
     @property
     def model(self) -> Model:
@@ -108,14 +109,14 @@ class Posterior(Tabular):
 
     def task(self, model: Model | None = None, data: Any = None) -> Task:
         """For follow-up verbs: the data and the model, started from the first draw."""
-        return self.source.task(self.outline, self.samples[..., 0, 0, :], model, data)
+        return self.source.task(self.metadata, self.samples[..., 0, 0, :], model, data)
 
     def pointwise(self, model: Model | None = None, data: Any = None) -> np.ndarray:
         """Each observation's log-likelihood at each draw, of shape (chain, draw, observation)."""
         self.require_one("The pointwise log-likelihood")
         task = self.task(model, data)
         require_terms(task.objective, "The pointwise log-likelihood")
-        terms = task.objective.kernel(_terms, "large")(task.inputs(), self._pooled)
+        terms = kernel_for(task.objective, _terms, "large")(task.inputs(), self._pooled)
         return np.asarray(terms).reshape(*self.samples.shape[:2], -1)
 
     def require_one(self, purpose: str) -> None:
@@ -135,7 +136,7 @@ class Posterior(Tabular):
             if observed:
                 values = task.arrays[ARRAY if observed is True else observed]
                 groups["observed_data"] = {name: np.asarray(values)}
-        axes = {"{}_dim_{}".format(*at): list(names) for at, names in self.outline.entries.levels}
+        axes = {"{}_dim_{}".format(*at): list(names) for at, names in self.metadata.entries.levels}
         return arviz.from_dict(groups, coords=axes)
 
     def __len__(self) -> int:
@@ -203,15 +204,15 @@ class Posterior(Tabular):
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         return (self.samples, self.stats, self.checks), (
             self.method,
-            self.outline,
+            self.metadata,
             self.source.model,
         )
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> Posterior:
         samples, stats, checks = leaves
-        method, outline, model = static
-        return cls(samples, stats, checks, method, outline, Source(model=model))
+        method, metadata, model = static
+        return cls(samples, stats, checks, method, metadata, Source(model=model))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Posterior, (
@@ -219,7 +220,7 @@ class Posterior(Tabular):
             self.stats,
             self.checks,
             self.method,
-            self.outline,
+            self.metadata,
             self.source,
         )
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from estimax.solve.terrain import Terrain, coarseness
+from estimax.solve.surface import Surface, coarseness
 
 _HAIRS = np.array([0, 1e-6, 2e-6, 3e-6])  # too short to change anything but the rounding
 _BACK = np.array([1.0, 2, 3, 4, 5, 6, 8, 11, 15, 20, 26, 33, 41, 50, 60, 100, 200])
@@ -20,13 +20,13 @@ class Reached(NamedTuple):
     correction: Array  # from the value here to its limit, where rounding forced an early stop
 
 
-def ends_reached(terrain: Terrain, origin: Array, x: Array) -> Reached:
+def ends_reached(surface: Surface, origin: Array, x: Array) -> Reached:
     """A coordinate is at its end if the slope has died away, and points there all the way."""
-    if not terrain.ends.logarithmic.any():
+    if not surface.ends.logarithmic.any():
         return Reached(jnp.zeros_like(x), jnp.zeros(()))
     side = jnp.where(x == origin, jnp.sign(x), jnp.sign(x - origin))
-    far = terrain.ends.logarithmic & ((jnp.abs(x - origin) > 3) | (jnp.abs(x) > 8))
-    value, slope = terrain.lines(x, jnp.diag(side), -np.concatenate([_HAIRS, _BACK]), far)
+    far = surface.ends.logarithmic & ((jnp.abs(x - origin) > 3) | (jnp.abs(x) > 8))
+    value, slope = surface.lines(x, jnp.diag(side), -np.concatenate([_HAIRS, _BACK]), far)
     hairs = len(_HAIRS)
     scatter = jnp.ptp(value[:, :hairs], axis=1) - 4 * coarseness(value[:, 0])
     noise = jnp.minimum(jnp.maximum(jnp.ptp(slope[:, :hairs], axis=1), scatter), 1e-4)

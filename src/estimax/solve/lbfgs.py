@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from estimax.solve import newton
 from estimax.solve.status import Ends, Reason, Solution
-from estimax.solve.terrain import coarseness, finite_or_worst
+from estimax.solve.surface import coarseness, finite_or_worst
 
 type Function = Callable[[Array], Array]
 

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from estimax.program.derivatives import Quadratic
+from estimax.solve.derivatives import Quadratic
+from estimax.solve.linalg import eliminate, invert
 from estimax.solve.status import Ends, Reason, Solution
-from estimax.solve.whiten import eliminate, invert
 
 CLIMBING, CONVERGED, STOPPED = 0, 1, 2
 RUNAWAY = 230.0  # a logarithmic coordinate beyond this stands for a factor of 1e100
@@ -138,6 +138,10 @@ def step(
     return choose(~cautious & (overshoots >= _ROUGH), start(state.origin, cautious=True), after)
 
 
+def is_climbing(state: State) -> Array:
+    return state.outcome == CLIMBING
+
+
 def climb(
     evaluate: Callable[[Array], Quadratic],
     state: State,
@@ -147,7 +151,7 @@ def climb(
 ) -> State:
     """Drive `step` by a `while_loop`."""
     return lax.while_loop(
-        lambda state: state.outcome == CLIMBING,
+        is_climbing,
         lambda state: step(state, evaluate(state.trial), ends, limit, basis),
         state,
     )
@@ -167,7 +171,7 @@ def conclude(x: Array, here: Quadratic, outcome: Array, ends: Ends) -> Solution:
     return Solution(x, here.value, cov, reason, jnp.zeros(x.shape, bool), jnp.zeros_like(x))
 
 
-def choose(condition: Array, yes: Any, no: Any) -> Any:
+def choose[T](condition: Array, yes: T, no: T) -> T:
     """`jnp.where` over two trees of arrays."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from estimax.solve.newton import choose
-from estimax.solve.terrain import Terrain, coarseness, finite_or_worst
+from estimax.solve.surface import Surface, coarseness, finite_or_worst
 
 MOST_AT_A_CLIFF = 10  # beyond this many parameters a swarm takes too long
 
@@ -24,7 +24,7 @@ class _Search(NamedTuple):
     calls: Array
 
 
-def bfgs(terrain: Terrain, x: Array, axes: Array) -> tuple[Array, Array]:
+def bfgs(surface: Surface, x: Array, axes: Array) -> tuple[Array, Array]:
     """BFGS with a weak Wolfe line search, which converges linearly on kinked functions: its
     curvature estimate grows without bound across each kink, so its steps come to follow them."""
     zero, one, none = jnp.zeros(()), jnp.ones(()), jnp.zeros((), int)
@@ -33,7 +33,7 @@ def bfgs(terrain: Terrain, x: Array, axes: Array) -> tuple[Array, Array]:
         whitened = s.gradient @ s.root
         move = s.step * whitened
         shift = s.root @ move
-        value, gradient = terrain.value_and_gradient(s.x + shift)
+        value, gradient = surface.value_and_gradient(s.x + shift)
         rose = (finite_or_worst(value) > s.value) & jnp.isfinite(jnp.sum(gradient))
         turned = (gradient @ shift < 0.5 * move @ whitened) | (s.calls == 0)
 
@@ -57,7 +57,7 @@ def bfgs(terrain: Terrain, x: Array, axes: Array) -> tuple[Array, Array]:
     return last.x, last.value
 
 
-def swarm(terrain: Terrain, x: Array, axes: Array, seed: Array) -> tuple[Array, Array]:
+def swarm(surface: Surface, x: Array, axes: Array, seed: Array) -> tuple[Array, Array]:
     """Walkers that roam above a slowly rising level. They need no slope, and as they move by
     each other's differences, the swarm takes the shape of whatever corner holds the maximum."""
     size = len(x)
@@ -75,7 +75,7 @@ def swarm(terrain: Terrain, x: Array, axes: Array, seed: Array) -> tuple[Array, 
         first, second = points[partners[draw % len(partners)]]
         jitter = jnp.where(turn < settling / 2, jitters[draw % len(jitters)] @ axes.T, 0)
         tried = points + strides[draw % len(strides)] * (first - second) + jitter
-        found = terrain.values(tried)
+        found = surface.values(tried)
         moves = found > jnp.minimum(level, values)
         points, values = jnp.where(moves[:, None], tried, points), jnp.where(moves, found, values)
         lagging = jnp.mean(values) - jnp.std(values)
@@ -91,7 +91,7 @@ def swarm(terrain: Terrain, x: Array, axes: Array, seed: Array) -> tuple[Array, 
         spread = jnp.ptp(values) > 1e-10 + coarseness(jnp.max(values))
         return (turn < settling) | (spread & (turn < 3000 * size))
 
-    value = terrain.values(x[None])
+    value = surface.values(x[None])
     first = jnp.tile(x, (count, 1)), jnp.tile(value, count), value[0] - 1, jnp.zeros((), int)
     points, values, _, _ = lax.while_loop(unfinished, advance, first)
     return points[jnp.argmax(values)], jnp.max(values)

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from estimax.data.columns import describe
+from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, listed, warn
 from estimax.information.synthetic import one_fit
-from estimax.model.columns import describe
 from estimax.model.objective import WEIGHTS
 from estimax.model.task import Task
-from estimax.report.table import Table, Tabular
 from estimax.results.fit import Fit
 from estimax.results.pareto import psis
 from estimax.results.posterior import Posterior
+from estimax.results.table import Table, Tabular
 from estimax.solve.status import is_valid
 from estimax.uncertainty.derived import check_result, pooled
 
@@ -59,6 +60,7 @@ class Comparison(Tabular):
         return Table(f"Models ranked by {by}", columns, [self.message], [6] * len(self.names))
 
 
+@lenient
 def compare(*results: Any, check: bool = True) -> Comparison:
     """Rank maximum likelihood fits by AIC and BIC, or posteriors by PSIS-LOO.
 
@@ -89,7 +91,7 @@ def compare(*results: Any, check: bool = True) -> Comparison:
 
 
 def require_maximum_likelihood(fit: Fit, purpose: str) -> None:
-    if fit.outline.target != "likelihood":
+    if fit.metadata.target != "likelihood":
         raise ModelError(
             f"{purpose} needs maximum likelihood fits, not MAP estimates. Use ex.mle, or compare "
             "posteriors with ex.compare or ex.evidence."
@@ -135,14 +137,14 @@ def _criteria(fits: dict[str, Fit]) -> tuple[dict[str, np.ndarray], np.ndarray, 
             raise ModelError("AIC and BIC do not hold with sampling weights. Use ex.wald_test.")
     columns = {
         "log_likelihood": np.array([fit.log_likelihood for fit in fits.values()]),
-        "dimensions": np.array([fit.outline.dimensions for fit in fits.values()]),
+        "dimensions": np.array([fit.metadata.dimensions for fit in fits.values()]),
     }
     for name in ("aic", "bic"):
         values = np.array([getattr(fit, name) for fit in fits.values()])
         columns |= {name: values, f"{name}_delta": values - values.min()}
         columns[f"{name}_weight"] = special.softmax(-values / 2)
     unsound = [
-        f"{n} ({fit.status.name})" for n, fit in fits.items() if not is_valid(fit.report.reason)
+        f"{n} ({fit.status.name})" for n, fit in fits.items() if not is_valid(fit.optimum.reason)
     ]
     message = f"The criteria assume a well-defined maximum, which is lacking in {listed(unsound)}."
     return columns, columns["aic"], message * bool(unsound)

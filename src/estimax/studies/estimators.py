@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from estimax.data.columns import ARRAY
 from estimax.errors import ModelError, check_choice, listed
 from estimax.estimate.engine import Settings, maximise
 from estimax.information.quantity import Of, Quantity, quantity
 from estimax.information.synthetic import labelled, nested
 from estimax.model.batches import make_task
-from estimax.model.columns import ARRAY
 from estimax.model.entries import Entries
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
@@ -78,8 +78,8 @@ class Trial:
         if isinstance(estimator, Model):
             request = Request(batch=True if ARRAY in drawn else tuple(drawn))
             rival = make_task(estimator, nested(task.table() | drawn), request)
-            return self._of_fits(maximise(rival, self.settings._replace(replicates=True)))
-        layout = task.objective.form.layout
+            return self._of_fits(maximise(rival, self.settings))
+        layout = task.objective.signature.layout
         shared: Inputs = {n: np.asarray(task.arrays[n], kind) for n, kind in layout}
         values, given = np.full((count, len(self.truth)), np.nan), np.zeros(len(self.truth), bool)
         for i in range(count):
@@ -90,10 +90,10 @@ class Trial:
 
     def _own(self, fit: Fit) -> tuple[Quantity, list[int], list[int]]:
         """The quantity for this fit's model, and where the two have the same labels."""
-        if fit.outline.entries == self.entries:
+        if fit.metadata.entries == self.entries:
             places = list(range(len(self.truth)))
             return self.wanted, places, places
-        own = quantity(self.of, fit.outline.entries)
+        own = quantity(self.of, fit.metadata.entries)
         names, known = own.shape.names, self.wanted.shape.names
         if not (common := [name for name in names if name in known]):
             raise ModelError(
@@ -104,7 +104,7 @@ class Trial:
 
     def _of_fits(self, fits: Fit) -> Estimates:
         own, source, places = self._own(fits)
-        reasons = fits.report.reason
+        reasons = fits.optimum.reason
         valid = is_valid(reasons)
 
         def placed(found: np.ndarray) -> np.ndarray:
@@ -117,15 +117,15 @@ class Trial:
             low, high, _ = fit_limits(fits, own, self.level, self.interval)
             covered = (placed(low) <= self.truth) & (self.truth <= placed(high))
         given = np.isin(np.arange(len(self.truth)), places)
-        return Estimates(placed(own.at(fits.report.estimate)), covered, given, reasons[~valid])
+        return Estimates(placed(own.at(fits.optimum.estimate)), covered, given, reasons[~valid])
 
     def _read(self, found: Any) -> tuple[Any, Any]:
         """Which quantities a function's result stands for, and their values."""
         entries = self.wanted.shape.entries
         if isinstance(found, Fit):
             own, source, places = self._own(found)
-            values = own.at(found.report.estimate)[source]
-            return places, values if is_valid(found.report.reason) else np.nan
+            values = own.at(found.optimum.estimate)[source]
+            return places, values if is_valid(found.optimum.reason) else np.nan
         if isinstance(found, Mapping):
             pairs = [(entries.locate(name)[1].ravel(), np.ravel(found[name])) for name in found]
             if pairs and all(len(where) == len(values) for where, values in pairs):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from estimax.environment import lenient
 from estimax.errors import ModelError, check_choice, listed
 from estimax.information.fisher import TITLES, measure, score
 from estimax.information.quantity import quantity
@@ -14,11 +15,11 @@ from estimax.information.synthetic import one_fit
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval, Real
-from estimax.model.simulation import route
 from estimax.model.space import assign
 from estimax.model.task import Task
-from estimax.report.table import Table, Tabular
 from estimax.results.fit import Fit
+from estimax.results.table import Table, Tabular
+from estimax.simulate.simulation import route
 from estimax.studies.comparison import require_maximum_likelihood
 from estimax.uncertainty import profiles
 from estimax.uncertainty.derived import linearised, missing_errors
@@ -77,6 +78,7 @@ def on_bounds(task: Task, values: np.ndarray) -> np.ndarray:
     return 1 * (values == low) - (values == high)
 
 
+@lenient
 def wald_test(fit: Fit, null: Mapping[str, Any] | Callable[[Namespace], Any]) -> Test:
     """Test a hypothesis by its distance from the estimate, in standard errors.
 
@@ -88,7 +90,7 @@ def wald_test(fit: Fit, null: Mapping[str, Any] | Callable[[Namespace], Any]) ->
     """
     if not isinstance(fit, Fit) or not (callable(null) or (isinstance(null, Mapping) and null)):
         raise ModelError('ex.wald_test takes a fit, and values such as {"b": 0} or a function.')
-    entries, bounded = one_fit(fit, "ex.wald_test").outline.entries, 0
+    entries, bounded = one_fit(fit, "ex.wald_test").metadata.entries, 0
     wanted, target = quantity(null if callable(null) else list(null), entries), np.zeros(())
     if not callable(null):
         # Nothing is held, so any one entry of a simplex or a matrix may be named.
@@ -106,6 +108,7 @@ def wald_test(fit: Fit, null: Mapping[str, Any] | Callable[[Namespace], Any]) ->
     return asymptotic("Wald", statistic, df, bounded == 1)
 
 
+@lenient
 def score_test(
     fit: Fit,
     of: str | Sequence[str] | None = None,
@@ -125,7 +128,7 @@ def score_test(
     """
     profiles.require_likelihood(fit, "A score test")
     require_maximum_likelihood(one_fit(fit, "ex.score_test"), "A score test")
-    fixed, entries = fit.outline.is_fixed, fit.outline.entries
+    fixed, entries = fit.metadata.is_fixed, fit.metadata.entries
     tested = np.isin(np.arange(entries.size), quantity(of, entries).places)
     if not (tested & fixed).any() or (of is not None and (tested & ~fixed).any()):
         raise ModelError('A score test is of fixed parameters: fit with fixed={"b": 0} first.')
@@ -141,12 +144,12 @@ def score_test(
     statistic, rank = _quadratic(slopes, information.matrix, information.names)
     if rank < len(slopes):
         raise ModelError("A parameter is not identified under the null. Use ex.lr_test.")
-    inward = on_bounds(task, fit.report.estimate)[free]
+    inward = on_bounds(task, fit.optimum.estimate)[free]
     _check_bounds(np.count_nonzero(inward))
     if inward.any():  # a slope that points out of range is no evidence against the null
         direction = np.linalg.solve(information.matrix, inward)
         statistic -= min(direction @ slopes, 0) ** 2 / (direction @ inward)
-    df = len(slopes) - fit.outline.dimensions
+    df = len(slopes) - fit.metadata.dimensions
     return asymptotic("Score", statistic if statistic > 1e-9 else 0.0, df, inward.any())
 
 

@@ -8,21 +8,20 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from estimax.environment import lenient
 from estimax.errors import ModelError, check_choice, check_count, listed, warn
 from estimax.estimate.engine import Settings, maximise
 from estimax.information import kernels
 from estimax.information.fisher import held
 from estimax.information.quantity import quantity
 from estimax.information.synthetic import draw_data, one_fit
-from estimax.model.members import map_members
 from estimax.model.model import Model
 from estimax.model.objective import GIVEN, Inputs, Objective
-from estimax.model.seeds import Seed, as_key
-from estimax.model.simulation import require_simulation
 from estimax.model.task import Task
-from estimax.program.flat import rewrite
-from estimax.program.rules import FAST
+from estimax.parallel.members import map_members
 from estimax.results.fit import Fit
+from estimax.simulate.seeds import Seed, as_key
+from estimax.simulate.simulation import require_simulation
 from estimax.solve.status import Reason, has_maximum
 from estimax.studies.comparison import require_maximum_likelihood, require_same_data
 from estimax.studies.hypotheses import Test, asymptotic, on_bounds
@@ -34,6 +33,7 @@ _NAME = "Likelihood-ratio"
 _SLACK = 2e-2  # in the statistic, between a null and the limit of a profile that tends to it
 
 
+@lenient
 def lr_test(
     fit: Fit,
     null: Fit | Mapping[str, Any],
@@ -77,11 +77,11 @@ def lr_test(
         null = _fit_null(held(fit.task(model, data), fit, null), fit)
     else:
         require_same_data(fit, null, check)
-        fit, null = sorted((fit, null), key=lambda each: -each.outline.dimensions)
+        fit, null = sorted((fit, null), key=lambda each: -each.metadata.dimensions)
     for name, each in {"full model": fit, "null": null}.items():
-        if not has_maximum(int(each.report.reason)):
+        if not has_maximum(int(each.optimum.reason)):
             raise ModelError(f"The likelihood of the {name} has no known maximum. {each.message}")
-    df = fit.outline.dimensions - null.outline.dimensions
+    df = fit.metadata.dimensions - null.metadata.dimensions
     statistic = 2 * float(fit.log_likelihood - null.log_likelihood)
     if df < 1:
         raise ModelError("The null must have fewer free parameters. Otherwise use ex.compare.")
@@ -112,32 +112,32 @@ def lr_test(
 def _fit_null(task: Task, fit: Fit) -> Fit:
     """On a bound where the density degenerates, as a random effect's does, its limit serves."""
     null, given = maximise(task, Settings()), np.asarray(task.arrays[GIVEN])
-    if int(null.report.reason) != Reason.IMPOSSIBLE:
+    if int(null.optimum.reason) != Reason.IMPOSSIBLE:
         return null
     if not (inward := on_bounds(task, given) * task.objective.space.fixed).any():
         return null
-    reach = inward * np.maximum(np.abs(fit.report.estimate - given), 1e-20)
+    reach = inward * np.maximum(np.abs(fit.optimum.estimate - given), 1e-20)
     near, nearer = (maximise(task.changed(given + t * reach), Settings()) for t in (1e-5, 1e-8))
     if not abs(near.log_likelihood - nearer.log_likelihood) < 1e-3:
         return null
-    estimate = np.where(inward, given, nearer.report.estimate)
-    return replace(nearer, report=nearer.report._replace(estimate=estimate))
+    estimate = np.where(inward, given, nearer.optimum.estimate)
+    return replace(nearer, optimum=nearer.optimum._replace(estimate=estimate))
 
 
 def _choose(fit: Fit, task: Task, null: Fit, df: int, statistic: float) -> tuple[str, str, bool]:
     """The method, why, and whether some parameter has no effect under the null."""
-    tested = null.outline.is_fixed & ~fit.outline.is_fixed if _same_model(fit, null) else None
-    reason = int(null.report.reason)
+    tested = null.metadata.is_fixed & ~fit.metadata.is_fixed if _same_model(fit, null) else None
+    reason = int(null.optimum.reason)
     blind = reason == Reason.RIDGE
     if tested is not None:
-        bounded = list(compress(fit.names, tested & (on_bounds(task, null.report.estimate) != 0)))
-        blind = blind or _is_singular(task, null.report.estimate)
+        bounded = list(compress(fit.names, tested & (on_bounds(task, null.optimum.estimate) != 0)))
+        blind = blind or _is_singular(task, null.optimum.estimate)
         certain = len(bounded) == 1
     else:
         bounded, certain = _bounds_in_reach(fit, task, null, df, statistic), df == 1
     if blind:
         return "simulation", "A parameter is not identified under the null.", True
-    if reason != Reason.SOUND or fit.report.reason == Reason.CLIFF:
+    if reason != Reason.SOUND or fit.optimum.reason == Reason.CLIFF:
         return "simulation", f"The null's fit is {null.status.name}, not a regular maximum.", False
     if not bounded:
         return "chi2", "", False
@@ -147,15 +147,15 @@ def _choose(fit: Fit, task: Task, null: Fit, df: int, statistic: float) -> tuple
 
 
 def _same_model(fit: Fit, null: Fit) -> bool:
-    if fit.outline.entries != null.outline.entries:
+    if fit.metadata.entries != null.metadata.entries:
         return False
-    both = fit.outline.is_fixed
-    return bool((fit.report.estimate[both] == null.report.estimate[both]).all())
+    both = fit.metadata.is_fixed
+    return bool((fit.optimum.estimate[both] == null.optimum.estimate[both]).all())
 
 
 def _is_singular(task: Task, at: np.ndarray) -> bool:
     """Whether the full model, at the null, has a direction in which no observation's term moves."""
-    matrix = map_members(task, _sensitivity, (at,), purpose="nested")
+    matrix = map_members(task, _sensitivity, (at,), purpose="often")
     if not np.isfinite(matrix).all():
         return False
     sizes = np.sqrt(np.abs(matrix.diagonal()))
@@ -172,8 +172,7 @@ def _has_scores(objective: Objective) -> bool:
 
 def _sensitivity(objective: Objective, inputs: Inputs, at: Array) -> Array:
     measure = kernels.outer_product if _has_scores(objective) else kernels.observed
-    fast = rewrite(lambda inputs: measure(objective, inputs).matrix, FAST, varying=())
-    return fast(inputs | {GIVEN: at})
+    return measure(objective, inputs | {GIVEN: at}).matrix
 
 
 def _bounds_in_reach(fit: Fit, task: Task, null: Fit, df: int, statistic: float) -> list[str]:
@@ -181,8 +180,8 @@ def _bounds_in_reach(fit: Fit, task: Task, null: Fit, df: int, statistic: float)
 
     One can only if the profile there has dropped no further than the null has.
     """
-    entries = fit.outline.entries
-    extra = ~np.isin(fit.names, np.array(null.names)[~null.outline.is_fixed])
+    entries = fit.metadata.entries
+    extra = ~np.isin(fit.names, np.array(null.names)[~null.metadata.is_fixed])
     edges = profiles.edges_of(task, quantity(None, entries), np.nan).reshape(2, -1)
     extra &= np.isfinite(edges).any(axis=0)
     if not extra.any():
@@ -215,8 +214,8 @@ def _simulated(
         }
         if len(renamed) < len(drawn):
             raise ModelError("To simulate the null, both models must read its outcome unchanged.")
-        large = refit(full, renamed, settings).report
-        small = refit(null, drawn, Settings(seed=settings.seed)).report
+        large = refit(full, renamed, settings).optimum
+        small = refit(null, drawn, Settings(seed=settings.seed)).optimum
         worst = np.where(has_maximum(large.reason), small.reason, large.reason)
         pieces.append((2 * np.maximum(large.log_likelihood - small.log_likelihood, 0), worst))
     statistics, reasons = map(np.concatenate, zip(*pieces, strict=True))

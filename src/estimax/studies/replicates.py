@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from estimax.environment import is_traced
 from estimax.errors import ModelError
 from estimax.estimate.engine import Settings, maximise
-from estimax.execute.devices import is_traced
 from estimax.model.objective import WEIGHTS, Inputs
 from estimax.model.task import Part, Task
 from estimax.results.fit import Fit
@@ -31,7 +31,7 @@ def refit(task: Task, own: Inputs, settings: Settings) -> Fit:
     count = len(next(iter(own.values())))
     shared = {name: values for name, values in task.inputs().items() if name not in own}
     part = Part(objective, own, shared, np.arange(count))
-    return maximise(Task(request, (part,), count, task.labels), settings._replace(replicates=True))
+    return maximise(Task(request, (part,), count, task.labels), settings)
 
 
 def failures(reasons: np.ndarray) -> str:

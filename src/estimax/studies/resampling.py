@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, check_choice, check_count, warn
 from estimax.estimate.engine import Settings
 from estimax.information.bound import Spread
@@ -15,11 +16,11 @@ from estimax.information.synthetic import draw_data, one_fit
 from estimax.model.independence import require_independent, require_terms
 from estimax.model.model import Model
 from estimax.model.objective import WEIGHTS, Inputs
-from estimax.model.seeds import Seed, as_generator, as_key
-from estimax.model.simulation import require_simulation
 from estimax.model.task import Task
-from estimax.report.table import Table, digits_for
 from estimax.results.fit import Fit
+from estimax.results.table import Table, digits_for
+from estimax.simulate.seeds import Seed, as_generator, as_key
+from estimax.simulate.simulation import require_simulation
 from estimax.solve.status import is_valid
 from estimax.studies.replicates import blocks, failures, refit, require_host
 from estimax.uncertainty.derived import two_sided
@@ -89,6 +90,7 @@ class Bootstrap(Spread):
         return 2 * self.values - found[::-1] if method == "basic" else found
 
 
+@lenient
 def bootstrap(
     fit: Fit,
     *,
@@ -124,14 +126,14 @@ def bootstrap(
     if not isinstance(fit, Fit):
         raise ModelError(f"ex.bootstrap needs a fit, not {type(fit).__name__}.")
     task = one_fit(fit, "ex.bootstrap").task(model, data)
-    if not is_valid(fit.report.reason):
+    if not is_valid(fit.optimum.reason):
         raise ModelError(f"There is no estimate to bootstrap. The fit is {fit.message}")
     implied = [k for k, v in {"clusters": cluster, "blocks": block}.items() if v is not None]
     kind = kind or (*implied, "rows")[0]
     check_choice("kind", kind, ("rows", "parametric", "clusters", "blocks"))
     if implied != [kind] * (kind in ("clusters", "blocks")):
         raise ModelError('cluster= goes with kind="clusters", and block= with kind="blocks".')
-    count, wanted = check_count("replications", replications, 2), quantity(of, fit.outline.entries)
+    count, wanted = check_count("replications", replications, 2), quantity(of, fit.metadata.entries)
     settings, rng = Settings(starts, seed), as_generator(seed)
 
     acceleration = None
@@ -161,7 +163,7 @@ def bootstrap(
         warn(message)
     cov = np.atleast_2d(np.cov(samples[valid] - samples[valid][0], rowvar=False))
     how = "Parametric bootstrap" if kind == "parametric" else f"Bootstrap by {kind}"
-    parts = wanted.at(fit.report.estimate), cov, wanted.shape, f"{how}, {count:,} replicates"
+    parts = wanted.at(fit.optimum.estimate), cov, wanted.shape, f"{how}, {count:,} replicates"
     return Bootstrap(*parts, message, samples[valid], int(np.sum(~valid)), acceleration)
 
 
@@ -177,8 +179,8 @@ def _run(
     task: Task, variants: Variants, count: int, wanted: Quantity, settings: Settings
 ) -> tuple[np.ndarray, np.ndarray]:
     """The quantity in each variant of the data, or NaN; and the reason for each verdict."""
-    reports = (refit(task, variants(*block), settings).report for block in blocks(task, count))
-    pairs = [(report.estimate, report.reason) for report in reports]
+    optima = (refit(task, variants(*block), settings).optimum for block in blocks(task, count))
+    pairs = [(optimum.estimate, optimum.reason) for optimum in optima]
     estimates, reasons = map(np.concatenate, zip(*pairs, strict=True))
     return np.where(is_valid(reasons)[:, None], wanted.at(estimates), np.nan), reasons
 
@@ -224,7 +226,7 @@ class _Units:
     def __init__(self, task: Task, codes: np.ndarray | None, rng: np.random.Generator) -> None:
         objective, self.task, self.rng = task.objective, task, rng
         purpose = 'Resampling rows (otherwise use block= for a time series, or kind="parametric")'
-        require_independent(objective, task.arrays, purpose)
+        require_independent(objective, purpose)
         if codes is not None:
             require_terms(objective, "Resampling clusters")
         self.weights = _weights(task)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from estimax.environment import lenient
 from estimax.errors import ModelError, check_choice, check_count, check_level, unknown, warn
 from estimax.estimate.engine import Settings
 from estimax.information.bound import bound
@@ -17,10 +18,10 @@ from estimax.information.synthetic import draw_data
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN
-from estimax.model.seeds import Seed, as_generator, as_key
-from estimax.model.simulation import require_simulation
 from estimax.model.task import Task
-from estimax.report.table import Table, Tabular, frame
+from estimax.results.table import Table, Tabular, frame
+from estimax.simulate.seeds import Seed, as_generator, as_key
+from estimax.simulate.simulation import require_simulation
 from estimax.studies.estimators import Estimates, Estimator, Trial, by_name
 from estimax.studies.replicates import blocks, failures, require_host
 from estimax.studies.scores import MEASURES, score
@@ -129,6 +130,7 @@ def _with_error(value: float, error: float) -> str:
     return f"{value:.{places}f}({error * 10**places:.0f})"
 
 
+@lenient
 def study(
     model: Model,
     truth: Mapping[str, Any],

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,42 +10,14 @@ import numpy as np
 from jax import Array
 from scipy import special
 
+from estimax.environment import is_traced, lenient
 from estimax.errors import ModelError, check_level, listed, warn
-from estimax.execute.devices import is_traced
 from estimax.information.bound import Spread
 from estimax.information.quantity import Formula, Of, Quantity, quantity
+from estimax.results.delta import Linearised
 from estimax.results.fit import Fit, array_module
 from estimax.results.posterior import Posterior
-
-
-class Linearised(NamedTuple):
-    """Values and their Jacobian. One that moves with an entry that has no error has none."""
-
-    values: Any
-    jacobian: Any  # None if the values are those entries
-    basis: Any  # the covariance of the entries
-
-    def cov(self) -> Any:
-        if self.jacobian is None:
-            return self.basis
-        spread, unknown = self._parts()
-        either = unknown[..., :, None] | unknown[..., None, :]
-        return array_module(spread).where(either, np.nan, spread @ self.jacobian.mT)
-
-    def errors(self) -> Any:
-        if self.jacobian is None:
-            return abs(self.basis.diagonal(axis1=-2, axis2=-1)) ** 0.5
-        spread, unknown = self._parts()
-        xp = array_module(spread)
-        variances = xp.maximum(xp.sum(spread * self.jacobian, axis=-1), 0)
-        return xp.where(unknown, np.nan, xp.sqrt(variances))
-
-    def _parts(self) -> tuple[Any, Any]:
-        xp = array_module(self.basis)
-        gaps = xp.isnan(self.basis)
-        lacking = xp.diagonal(gaps, axis1=-2, axis2=-1)[..., None, :]
-        unknown = xp.any((self.jacobian != 0) & lacking, axis=-1) | xp.isnan(self.values)
-        return self.jacobian @ xp.where(gaps, 0, self.basis), unknown
+from estimax.solve.derivatives import slopes
 
 
 @jax.tree_util.register_dataclass
@@ -67,6 +39,7 @@ class Derived(Spread):
         return self.shape.restore(self.samples)
 
 
+@lenient
 def derive(fit: Fit | Posterior, function: Of) -> Derived:
     """A function of the parameters, with its standard error.
 
@@ -84,7 +57,7 @@ def derive(fit: Fit | Posterior, function: Of) -> Derived:
         >>> print(f"{odds.value:.2f} +- {odds.stderr:.2f}")
         3.00 +- 3.46
     """
-    wanted = quantity(function, check_result(fit).outline.entries)
+    wanted = quantity(function, check_result(fit).metadata.entries)
     result = partial(Derived, groups=fit.source.groups or None)
     if isinstance(fit, Posterior):
         samples = wanted.at(fit.samples)
@@ -118,13 +91,13 @@ def pooled(samples: Any) -> Any:
 
 
 def linearised(fit: Fit, wanted: Quantity) -> Linearised:
-    estimate = fit.report.estimate
+    estimate = fit.optimum.estimate
     if wanted.formula.recipe is None:
         cov = fit.cov.take(wanted.places, axis=-1).take(wanted.places, axis=-2)
         return Linearised(estimate.take(wanted.places, axis=-1), None, cov)
     found = _with_jacobian(wanted.formula, estimate)
     values, jacobian = found if is_traced() else jax.device_get(found)
-    jacobian = array_module(jacobian).where(fit.outline.is_fixed, 0, jacobian)
+    jacobian = array_module(jacobian).where(fit.metadata.is_fixed, 0, jacobian)
     return Linearised(values, jacobian, fit.cov)
 
 
@@ -140,6 +113,6 @@ def missing_errors(fit: Fit, errors: np.ndarray, wanted: Quantity) -> str:
 @jax.jit
 def _with_jacobian(formula: Formula, estimate: Array) -> tuple[Array, Array]:
     def one(flat: Array) -> tuple[Array, Array]:
-        return formula(flat), jax.jacfwd(formula)(flat)
+        return formula(flat), slopes(formula, flat).T
 
     return jnp.vectorize(one, signature="(e)->(k),(k,e)")(estimate)

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from estimax.environment import is_traced, lenient
 from estimax.errors import check_choice, check_level, warn
-from estimax.execute.devices import is_traced
 from estimax.information.quantity import Of, Quantity, quantity
 from estimax.model.model import Model
 from estimax.results.fit import Fit
@@ -21,6 +21,7 @@ class Limits(NamedTuple):
     high: Any
 
 
+@lenient
 def interval(
     fit: Fit | Posterior,
     of: Of = None,
@@ -54,7 +55,7 @@ def interval(
         0.393 0.915
     """
     check_level(level)
-    wanted = quantity(of, check_result(fit).outline.entries)
+    wanted = quantity(of, check_result(fit).metadata.entries)
     if isinstance(fit, Posterior):
         check_choice("method", method or "quantile", ("quantile", "hdi"))
         draws = pooled(wanted.at(fit.samples))

@@ -9,19 +9,22 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from estimax.accelerate import Purpose
+from estimax.data import columns
+from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, check_count, check_level, warn
-from estimax.execute.compile import Purpose
 from estimax.information.design import check_values, design, resized
 from estimax.information.synthetic import class_labels, draw_data, nested, one_fit
-from estimax.model import columns, simulation
 from estimax.model.model import Model
 from estimax.model.objective import GIVEN, objective_for
-from estimax.model.rows import are_many
-from estimax.model.seeds import Seed, as_generator, as_key
 from estimax.model.task import Task, alone
-from estimax.report.table import Table, Tabular
+from estimax.parallel.kernels import kernel_for
+from estimax.parallel.rows import Blocks, are_many
 from estimax.results.fit import Fit
 from estimax.results.posterior import Posterior
+from estimax.results.table import Table, Tabular
+from estimax.simulate import simulation
+from estimax.simulate.seeds import Seed, as_generator, as_key
 from estimax.uncertainty import predictive
 from estimax.uncertainty.derived import check_result, pooled, two_sided
 from estimax.uncertainty.intervals import Limits, central
@@ -94,7 +97,7 @@ class Prediction(Tabular):
         else:
             order = as_generator(key).permutation(len(self._points))
             points = self._points[np.resize(order, self._count)]
-            found = self._run(predictive.draws, points, key, purpose="latency")
+            found = self._run(predictive.draws, points, key, purpose="often")
         return next(iter(found.values())) if len(found) == 1 else nested(found)
 
     @cached_property
@@ -103,7 +106,7 @@ class Prediction(Tabular):
         if self._cov is not None and self._task.model.observed is not None:
             tails = np.array([1 - self.level, 1 + self.level]) / 2
             with suppress(NotImplementedError, ImportError):
-                found = self._run(predictive.quantiles, self._points[0], tails, purpose="latency")
+                found = self._run(predictive.quantiles, self._points[0], tails, purpose="often")
                 if not np.isnan(found).any():
                     return Limits(*found)
         return central(self._one_column(), self.level, method="inverted_cdf")
@@ -114,7 +117,7 @@ class Prediction(Tabular):
         if self._scored is None:
             raise DataError("The data hold no observed values. Add them, or use density_at.")
         task = self._scored()
-        kernel = task.objective.kernel(predictive.log_density, "large")
+        kernel = kernel_for(task.objective, predictive.log_density, "large")
         return np.asarray(kernel(task.inputs(), self._points))
 
     @property
@@ -127,7 +130,10 @@ class Prediction(Tabular):
         objective, inputs = self._task.objective, self._task.inputs()
         name = simulation.response(objective)
         values = columns.read_all({name: values}, dict.fromkeys([name], int), self._task.labels)
-        kernel, shape = objective.kernel(predictive.log_density, "large"), objective.shapes[name]
+        kernel, shape = (
+            kernel_for(objective, predictive.log_density, "large"),
+            objective.shapes[name],
+        )
         found = [
             kernel(inputs | {name: np.broadcast_to(value, shape)}, self._points)
             for value in np.atleast_1d(np.asarray(values[name].values, float))
@@ -158,7 +164,7 @@ class Prediction(Tabular):
         return False
 
     def _run(self, function: Any, *arguments: Any, purpose: Purpose = "large") -> Any:
-        kernel = self._task.objective.kernel(function, purpose)
+        kernel = kernel_for(self._task.objective, function, purpose)
         return jax.device_get(kernel(self._task.inputs(), *arguments))
 
     def _one_column(self) -> np.ndarray:
@@ -192,10 +198,13 @@ class Prediction(Tabular):
         return _Band(value, stderr, Limits(low, high))
 
     def _at_one(self, feature: predictive.Feature, *spread: Any) -> Any:
-        kernel = predictive.AtOne(feature, are_many(self._task.objective, self._task.arrays))
-        return self._run(kernel, self._points[0], *spread, purpose="latency")
+        kernel, task = predictive.AtOne(feature), self._task
+        if are_many(task):
+            return Blocks(task.objective, task.arrays).stacked(kernel, self._points[0], *spread)
+        return self._run(kernel, self._points[0], *spread, purpose="often")
 
 
+@lenient
 def predict(
     result: Fit | Posterior | Model,
     data: Any = None,
@@ -241,9 +250,9 @@ def predict(
         one_fit(check_result(result), "ex.predict")
         if params is not None:
             raise ModelError("A result supplies its own parameters. With params=, pass the model.")
-        model, labels = result.source.model_for(result.outline, model), result.source.labels
+        model, labels = result.source.model_for(result.metadata, model), result.source.labels
         if isinstance(result, Fit):
-            kind, points, cov = "plug-in", np.asarray(result.report.estimate)[None], result.cov
+            kind, points, cov = "plug-in", np.asarray(result.optimum.estimate)[None], result.cov
         else:
             kind, points = "posterior", pooled(result.samples)
         if not result.ok:
@@ -253,7 +262,7 @@ def predict(
         if data is not None or isinstance(result, Model):
             return design(chosen, params, data, n, labels=labels)
         own = result.task()
-        task = alone(objective_for(chosen, own.objective.form), own.arrays, own)
+        task = alone(objective_for(chosen, own.objective.signature), own.arrays, own)
         return (task, True) if n is None else (resized(task, n), False)
 
     def scored() -> Task:

@@ -12,19 +12,16 @@ import numpyro.distributions as dist
 from jax import Array, lax
 
 from estimax.errors import ModelError, UnknownNameError
-from estimax.execute.devices import on_cpu
-from estimax.model import simulation
 from estimax.model.distributions import unwrapped
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import Inputs, Objective
 from estimax.model.parameters import Interval, Ordered
-from estimax.model.quadrature import LEAK, far, integrate
-from estimax.model.quantiles import quantile
-from estimax.model.rows import by_blocks
-from estimax.program.derivatives import slopes
-from estimax.program.flat import rewrite
-from estimax.program.rules import FAST
+from estimax.results.delta import Linearised
+from estimax.simulate import simulation
+from estimax.simulate.quadrature import LEAK, far, integrate
+from estimax.simulate.quantiles import quantile
+from estimax.solve.derivatives import slopes
 from estimax.solve.newton import off_round_numbers
 
 type Feature = Callable[[Objective, Namespace, Inputs], Array]
@@ -85,29 +82,19 @@ class AtOne:
     the feature's error by the delta method, and the ends of its interval."""
 
     feature: Feature
-    in_blocks: bool
 
     def __call__(self, objective: Objective, inputs: Inputs, point: Array, *spread: Array) -> Any:
-        def run(objective: Objective, inputs: Inputs) -> Any:
-            fast = rewrite(partial(self._parts, objective), FAST if on_cpu() else {}, varying=())
-            return fast(point, inputs, spread)
-
-        return by_blocks(run, objective, inputs) if self.in_blocks else run(objective, inputs)
-
-    def _parts(self, objective: Objective, point: Array, inputs: Inputs, spread: Any) -> Any:
-        @objective.smooth
+        @objective.with_derivatives
         def at(point: Array) -> Array:
             return self.feature(objective, objective.space.entries.split(point), inputs)
 
         if not spread:
             return at(point)
         value, jacobian = at(point), slopes(lambda x: at(x).ravel(), off_round_numbers(point))
-        (cov, multiple), gaps = spread, jnp.isnan(spread[0])
-        shares = jacobian * (jnp.where(gaps, 0, cov) @ jacobian)
-        # What moves with an entry that has no error has none itself.
-        shares = jnp.where(jnp.diag(gaps)[:, None] & (jacobian != 0), np.nan, shares)
-        variance = jnp.ones(len(shares)) @ shares  # a sum would run down each column in turn
-        stderr = jnp.sqrt(jnp.maximum(variance, 0)).reshape(value.shape) + 0 * value
+        cov, multiple = spread
+        stderr = (
+            Linearised(value.ravel(), jacobian.T, cov).errors().reshape(value.shape) + 0 * value
+        )
         ends = (0, 1) if self.feature is probabilities else _support(objective, inputs, point)
         return value, stderr, *_around(value, multiple * stderr, *ends)
 

@@ -1,22 +1,24 @@
 """The profile likelihood: its intervals, its curve and its contours."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
+import jax
 import numpy as np
 
+from estimax.data.arrays import floats
+from estimax.environment import has_doubles, is_traced, lenient
 from estimax.errors import ModelError, check_count, check_level, listed, warn
-from estimax.execute.devices import has_doubles, is_traced
-from estimax.execute.workers import fetched
-from estimax.information.quantity import Formula, Of, Quantity, quantity
+from estimax.information.quantity import Of, Quantity, quantity
 from estimax.information.synthetic import one_fit
-from estimax.model.members import map_members
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.task import Task
-from estimax.report.table import Table, Tabular
+from estimax.parallel.guard import Claim, confirmed, guarded
+from estimax.parallel.members import each_member, place
 from estimax.results.fit import Fit
+from estimax.results.table import Table, Tabular
 from estimax.solve.status import Reason, has_maximum
 from estimax.uncertainty import walk
 from estimax.uncertainty.derived import linearised, two_sided
@@ -24,6 +26,7 @@ from estimax.uncertainty.walk import End, Ray, Summit
 
 _MOST_PARAMETERS = 1000  # each stride needs a dense Hessian
 _RAYS = 12  # in one call, so that any number of them shares a compiled shape
+_TRUSTED = 2e-3  # the most that a walk gains by the last step of a climb, which it does not take
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,6 +76,7 @@ class Contour(Tabular):
         return Table(f"The {100 * self.level:g}% profile likelihood contour", columns)
 
 
+@lenient
 def profile(
     fit: Fit,
     of: Of,
@@ -112,10 +116,11 @@ def profile(
         warn(trouble)
     found = centre + np.sign(offsets) * end.distance
     drop = np.where(end.outcome == walk.FAILED, np.nan, end.drop)
-    params = fit.outline.entries.split(end.entries)
+    params = fit.metadata.entries.split(end.entries)
     return Profile(wanted.shape.names[0], found, drop, params, centre, error)
 
 
+@lenient
 def contour(
     fit: Fit,
     of: Of,
@@ -166,22 +171,19 @@ def contour(
 def limits(fit: Fit, task: Task, wanted: Quantity, root: float) -> tuple[Any, Any, str]:
     """Where each profile has dropped by `root**2 / 2`, and what went wrong if anything did."""
     local, count = linearised(fit, wanted), len(wanted.places)
-    signs, twice, along = _both_ways(tuple(wanted.places.tolist()), wanted.size)
+    signs, twice, along = _both_ways(wanted.places, wanted.size)
     centre, errors = local.values.take(twice, axis=-1), local.errors().take(twice, axis=-1)
     edges = edges_of(task, wanted, centre)
     room = signs * (edges - centre)
     end = _walk(fit, task, wanted, Ray(along, 0 * along, errors, root, room))
     found = centre + signs * np.maximum(end.distance, 0)
-    if (end.outcome == walk.CROSSED).all():
-        return found[..., :count], found[..., count:], ""
     found = np.where((end.outcome == walk.AT_LIMIT) | (end.outcome == walk.OPEN), edges, found)
     higher = (end.outcome == walk.HIGHER).any(axis=-1, keepdims=True)
     found = np.where((end.outcome == walk.FAILED) | higher, np.nan, found)
     return found[..., :count], found[..., count:], _trouble(fit, end, wanted.shape.names * 2)
 
 
-@lru_cache(maxsize=4)
-def _both_ways(places: tuple[int, ...], size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _both_ways(places: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rays down and then up: the sign of each, which of the places it is for, and its direction."""
     signs, twice = np.repeat([-1.0, 1.0], len(places)), np.tile(np.arange(len(places)), 2)
     return signs, twice, signs[:, None] * (np.take(places, twice)[:, None] == np.arange(size))
@@ -203,7 +205,7 @@ def _one(
     fit: Fit, of: Of, count: int, purpose: str, model: Any, data: Any
 ) -> tuple[Task, Quantity]:
     require_likelihood(fit, purpose)
-    wanted = quantity(of, fit.outline.entries)
+    wanted = quantity(of, fit.metadata.entries)
     if len(wanted.places) != count:
         found = f"{len(wanted.places)}: {listed(wanted.shape.names)}"
         raise ModelError(f"{purpose} is for {count} value{'s' * (count > 1)}, but got {found}.")
@@ -226,35 +228,54 @@ def _walk(fit: Fit, task: Task, wanted: Quantity, rays: Ray) -> End:
             f"A profile needs from 1 to {_MOST_PARAMETERS:,} free parameters, not "
             f'{task.objective.space.size:,}. Use method="wald", or change fixed=.'
         )
-    reason, x = np.asarray(fit.report.reason)[..., None], np.asarray(fit.report.x)
+    reason, x = np.atleast_1d(fit.optimum.reason)[:, None], np.atleast_2d(fit.optimum.x)
     sound, usable = reason == Reason.SOUND, has_maximum(reason)
     if (usable != sound).any():
-        x = np.where(sound, x, map_members(task, walk.retreat, (x,)))
-    rows = walk.packed(Summit(x, np.where(sound[..., 0], np.nan, fit.report.value)), rays)
+        x = np.where(sound, x, each_member(task, walk.retreat, (x,)))
+    summit = Summit(x, np.where(sound[:, 0], np.nan, fit.optimum.value))
     smooth = usable & (reason != Reason.KINK) & (reason != Reason.CLIFF)
-    found = _in_calls(task, walk.quickly, rows, smooth, wanted.formula)
-    again = (found[..., 0] == walk.FAILED) & usable
-    if not (again.any() and has_doubles()):
-        return End.of(found)
-    for member in np.flatnonzero(again.any(axis=-1)).tolist():
-        at: Any = member if fit.batched else ...
-        one = task.member(member) if fit.batched else task
-        better = _in_calls(one, walk.carefully, rows[at], again[at], wanted.formula)
-        found[at][again[at]] = better[again[at]]
-    return End.of(found)
+    lead = len(x), len(rays.along)
+    rays = Ray(
+        *(np.broadcast_to(floats(a), lead + np.shape(a)[1:] * (i < 2)) for i, a in enumerate(rays))
+    )
+
+    def work() -> End:
+        ends = _in_calls(task, walk.quickly, summit, rays._replace(root=rays.root * smooth), wanted)
+        again = (ends.outcome == walk.FAILED) & usable & has_doubles()
+        if len(members := np.flatnonzero(again.any(axis=1))):
+            some = jax.tree.map(
+                lambda a: a[members], (summit, rays._replace(root=rays.root * again))
+            )
+            better = _in_calls(task.subset(members), walk.carefully, *some, wanted)
+            place(ends, again, End(*(array[again[members]] for array in better)))
+        return ends
+
+    def holds(ends: End) -> bool:
+        value = np.where(ends.outcome == walk.CROSSED, ends.value, np.nan)
+        return confirmed(task, lambda members: Claim(ends.x[members], value[members], _TRUSTED))
+
+    ends = guarded(work, holds)
+    return ends if fit.batched else End(*(array[0] for array in ends))
 
 
-def _in_calls(task: Task, kernel: Any, rows: np.ndarray, on: np.ndarray, of: Formula) -> np.ndarray:
-    count = rows.shape[-2]
-    size = count if task.count else -(-count // _RAYS) * _RAYS
-    chosen = np.zeros((*rows.shape[:-2], size, rows.shape[-1]))
-    chosen[..., :count, :] = rows
-    chosen[..., :count, 0] *= on
-    if task.count:
-        return map_members(task, kernel, (chosen,), (of,), most=32)
-    compiled, inputs = task.objective.kernel(kernel, "nested"), task.inputs()
-    pieces = [compiled(inputs, chosen[i : i + _RAYS], of) for i in range(0, size, _RAYS)]
-    return np.concatenate(list(map(fetched, pieces)))[:count]
+def _in_calls(
+    task: Task, kernel: Callable[..., End], summit: Summit, rays: Ray, wanted: Quantity
+) -> End:
+    """Arrays have leading axes of members and rays."""
+    count = rays.root.shape[1]
+    size = count if task.count else _RAYS
+    most, purpose = (32, "often") if kernel is walk.quickly else (1, "search")
+
+    def run(start: int) -> End:
+        chosen = start + np.arange(size)
+        some = Ray(*(array[:, np.minimum(chosen, count - 1)] for array in rays))
+        some = some._replace(root=some.root * (chosen < count))
+        return each_member(
+            task, kernel, (summit, some), (wanted.formula,), most=most, purpose=purpose
+        )
+
+    pieces = map(run, range(0, count, size))
+    return jax.tree.map(lambda *each: np.concatenate(each, axis=1)[:, :count], *pieces)
 
 
 def _trouble(fit: Fit, end: End, names: list[str]) -> str:

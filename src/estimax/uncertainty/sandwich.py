@@ -8,24 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from estimax.data import columns
+from estimax.data.distinct import distinct
+from estimax.environment import is_traced, lenient
 from estimax.errors import DataError, ModelError, check_count, check_dense, unknown, warn
 from estimax.estimate import kernels
-from estimax.execute.devices import is_traced, on_cpu
-from estimax.model import columns
-from estimax.model.distinct import distinct
 from estimax.model.independence import require_terms
-from estimax.model.members import map_members
 from estimax.model.model import Model
 from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.task import Task
-from estimax.program.flat import rewrite
-from estimax.program.rules import FAST, QUICK_TO_COMPILE, repaired
+from estimax.parallel.members import map_members
 from estimax.results.context import Source
 from estimax.results.fit import Fit, array_module
+from estimax.solve.derivatives import expand
+from estimax.solve.linalg import invert
 from estimax.solve.newton import off_round_numbers
-from estimax.solve.whiten import invert
 
 
+@lenient
 def robust(
     fit: Fit,
     *,
@@ -56,7 +56,7 @@ def robust(
         raise ModelError("Give cluster= or lags=, not both.")
     task = fit.task(model, data)
     require_terms(task.objective, "A sandwich covariance")
-    check_dense(fit.outline.entries.size)
+    check_dense(fit.metadata.entries.size)
     note, codes = "Errors are robust to a wrong model.", None
     if lags is not None:
         lags, note = (
@@ -70,18 +70,18 @@ def robust(
         note = f"Errors allow for dependence within {codes.max() + 1:,} clusters."
     corrected = cluster is not None if correction is None else correction
     sandwich = _Sandwich(lags or 0, corrected)
-    cov = None if is_traced() else map_members(task, sandwich, (fit.report.x,), (codes,))
+    cov = None if is_traced() else map_members(task, sandwich, (fit.optimum.x,), (codes,))
     if cov is None or np.any(np.isnan(cov) & ~np.isnan(fit.cov)):
-        cov = map_members(task.changed(repair=True), sandwich, (fit.report.x,), (codes,))
+        cov = map_members(task.changed(repair=True), sandwich, (fit.optimum.x,), (codes,))
     xp = array_module(cov)
     cov = xp.where(xp.isnan(fit.cov), np.nan, cov)
     if not is_traced() and not np.all(fit.ok):
         warn(fit.message)
-    notes = (*(n for n in fit.outline.notes if not n.startswith("Errors ")), note)
+    notes = (*(n for n in fit.metadata.notes if not n.startswith("Errors ")), note)
     return replace(
         fit,
-        report=fit.report._replace(cov=cov),
-        outline=replace(fit.outline, notes=notes),
+        optimum=fit.optimum._replace(cov=cov),
+        metadata=replace(fit.metadata, notes=notes),
         cov_kind="sandwich",
         source=fit.source if data is None else Source.of(task),
     )
@@ -91,7 +91,7 @@ def cluster_codes(task: Task, cluster: Any) -> np.ndarray:
     """The cluster of each term, numbered from zero."""
     objective, name, kept = task.objective, "cluster", task.kept
     if task.count is not None and (
-        task.request.by or objective.form.weights != task.request.weighting
+        task.request.by or objective.signature.weights != task.request.weighting
     ):
         raise ModelError("cluster= needs the members of a batch to have the same rows.")
     if isinstance(cluster, str):
@@ -117,16 +117,14 @@ class _Sandwich:
 
     def __call__(self, objective: Objective, inputs: Inputs, x: Array, codes: Any) -> Array:
         def derivatives(x: Array, inputs: Inputs) -> Any:
-            expanded = kernels.expansion(lambda x: objective(x, inputs), objective, x)
+            expanded = expand(lambda x: objective(x, inputs), x)
             return expanded, kernels.scores(objective, inputs, x)
 
-        rules = FAST if on_cpu() else QUICK_TO_COMPILE
-        run = repaired(derivatives) if objective.form.repair else rewrite(derivatives, rules)
-        expanded, scores = run(off_round_numbers(x), inputs)
+        expanded, scores = objective.repaired(derivatives)(off_round_numbers(x), inputs)
         n, weights = objective.n_obs(inputs), objective.weights(inputs)[None]
         scores = jnp.where(weights > 0, scores, 0)
         scores -= jnp.sum(weights * scores, axis=1, keepdims=True) / n  # a prior moves their mean
-        repeated = objective.form.weights == "frequency" and codes is None
+        repeated = objective.signature.weights == "frequency" and codes is None
         scores, units = (jnp.sqrt(weights) if repeated else weights) * scores, n
         if codes is not None:
             scores = lax.map(lambda row: jax.ops.segment_sum(row, codes, len(codes)), scores)
@@ -141,6 +139,4 @@ class _Sandwich:
         cov = influence @ lax.fori_loop(1, self.lags + 1, add_lag, influence).T
         if self.corrected:
             cov *= units / (units - 1) * (n - 1) / (n - len(x))
-        times = objective.space.jacobian_times
-        cov = times(x, inputs[GIVEN], times(x, inputs[GIVEN], cov).T)
-        return (cov + cov.T) / 2
+        return objective.space.declared_cov(x, inputs[GIVEN], cov)

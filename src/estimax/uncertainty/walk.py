@@ -8,6 +8,7 @@ nearly linear.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,13 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from estimax.estimate.kernels import evaluator
+from estimax.estimate import kernels
 from estimax.information.quantity import Formula
 from estimax.model.objective import GIVEN, Inputs, Objective
-from estimax.program.derivatives import expand
 from estimax.solve import careful, newton
+from estimax.solve.derivatives import expand
 from estimax.solve.status import Reason, is_valid
-from estimax.solve.terrain import Terrain
 
 WALKING, CROSSED, AT_LIMIT, BLOCKED, OPEN, HIGHER, FAILED = range(7)
 _MOST_STRIDES = 60
@@ -51,29 +51,8 @@ class End(NamedTuple):
     distance: Any
     drop: Any
     entries: Any  # all the parameters there
-
-    @classmethod
-    def of(cls, rows: np.ndarray) -> End:
-        return cls(rows[..., 0], rows[..., 1], rows[..., 2], rows[..., 3:])
-
-
-def packed(summit: Summit, rays: Ray) -> np.ndarray:
-    """A row for each ray, with the root first. Passing an array costs as much as a short walk."""
-    size, count = summit.x.shape[-1], rays.along.shape[-1]
-    rows = np.empty((*summit.value.shape, len(rays.along), 4 + size + 2 * count))
-    for column, values in enumerate((rays.root, rays.scale, rays.limit, summit.value[..., None])):
-        rows[..., column] = values
-    rows[..., 4 : 4 + size] = summit.x[..., None, :]
-    rows[..., 4 + size : -count], rows[..., -count:] = rays.along, rays.across
-    return rows
-
-
-def _unpacked(objective: Objective, rows: Array) -> tuple[Summit, Ray]:
-    stop = 4 + objective.space.size
-    along, across = jnp.split(rows[:, stop:], 2, axis=1)
-    return Summit(rows[0, 4:stop], rows[0, 3]), Ray(
-        along, across, rows[:, 1], rows[:, 0], rows[:, 2]
-    )
+    x: Any
+    value: Any  # of the objective there
 
 
 class _Walk(NamedTuple):
@@ -89,8 +68,8 @@ class _Walk(NamedTuple):
     outcome: Array
 
 
-def quickly(objective: Objective, inputs: Inputs, rows: Array, of: Formula) -> Array:
-    evaluate = evaluator(objective, inputs, often=True)
+def quickly(objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, of: Formula) -> End:
+    evaluate = kernels.evaluator(objective, inputs)
 
     def climb(spring: Spring, x: Array, tolerance: Array) -> tuple[Array, Array, Array]:
         def near(state: newton.State) -> Array:
@@ -111,25 +90,20 @@ def quickly(objective: Objective, inputs: Inputs, rows: Array, of: Formula) -> A
         x, value = newton.choose(near(state), ahead, (state.x, state.here.value))
         return x, value, trusted
 
-    return _walk_all(objective, inputs, rows, of, climb)
+    return _walk_all(objective, inputs, summit, rays, of, climb)
 
 
-def carefully(objective: Objective, inputs: Inputs, rows: Array, of: Formula) -> Array:
+def carefully(objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, of: Formula) -> End:
     """With the solver that can stop on a kink or at a cliff."""
+    function = kernels.target(objective, inputs)
 
     def climb(spring: Spring, x: Array, _: Array) -> tuple[Array, Array, Array]:
-        terrain = Terrain(
-            lambda x: objective(x, inputs) + spring(x),
-            objective.space.ends,
-            True,
-            objective.size + objective.space.size,
-            objective.landmarks(inputs),
-        )
-        found = careful.settle(terrain, x, x)
+        whole = kernels.surface(objective, inputs, lambda x: function(x) + spring(x))
+        found = careful.settle(replace(whole, kinked=True), x, x)
         level = (found.reason == Reason.RIDGE) | (found.reason == Reason.ASYMPTOTE)
         return found.x, found.value, is_valid(found.reason) | level
 
-    return _walk_all(objective, inputs, rows, of, climb)
+    return _walk_all(objective, inputs, summit, rays, of, climb)
 
 
 def retreat(objective: Objective, inputs: Inputs, x: Array) -> Array:
@@ -147,14 +121,13 @@ def retreat(objective: Objective, inputs: Inputs, x: Array) -> Array:
 
 
 def _walk_all(
-    objective: Objective, inputs: Inputs, rows: Array, of: Formula, climb: Climb
-) -> Array:
+    objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, of: Formula, climb: Climb
+) -> End:
     given, centre = inputs[GIVEN], of(inputs[GIVEN])
-    summit, rays = _unpacked(objective, rows)
     sound = jnp.isnan(summit.value)
     peak = jnp.where(sound, objective(summit.x, inputs), summit.value)
 
-    def walk(ray: Ray) -> Array:
+    def walk(ray: Ray) -> End:
         def change(x: Array, direction: Array) -> Array:
             moved = of(objective.space.declared(x, given)) - centre
             return jnp.sum(jnp.where(direction != 0, direction * moved, 0))
@@ -186,7 +159,7 @@ def _walk_all(
         end = lax.while_loop(lambda now: now.outcome == WALKING, stride, first)
         rest = jnp.where(end.outcome == CROSSED, (ray.root - _root(end.drop)) / end.rate, 0)
         entries = objective.space.declared(end.x, given)
-        return jnp.concatenate([jnp.stack([end.outcome, end.distance + rest, end.drop]), entries])
+        return End(end.outcome, end.distance + rest, end.drop, entries, end.x, peak - end.drop)
 
     return lax.map(walk, rays)
 

@@ -1,0 +1,1 @@
+"""From tables to arrays: labels, gaps, groups and padding."""

@@ -1,0 +1,90 @@
+"""Pieces of arrays that may be lazy, ragged or on a device, at one compiled shape."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from estimax.environment import has_doubles, on_cpu
+
+
+def is_on_device(values: Any) -> bool:
+    return isinstance(values, jax.core.Tracer) or (isinstance(values, jax.Array) and not on_cpu())
+
+
+def floats(values: Any) -> Any:
+    """An array of the working precision, copied only if it must be."""
+    dtype = np.float64 if has_doubles() else np.float32
+    return values.astype(dtype) if is_on_device(values) else np.asarray(values, dtype)
+
+
+def cut(values: Any, start: int, stop: int) -> Any:
+    """`values[start:stop]`, read into memory."""
+    if is_on_device(values):
+        return jnp.take(values, np.arange(start, min(stop, len(values))), axis=0)
+    if isinstance(values, jax.Array):  # slicing it would compile
+        values = np.asarray(values)
+    found = values[start:stop]
+    return found if is_on_device(found) else np.asarray(found)
+
+
+def pick(values: Any, rows: np.ndarray) -> Any:
+    """`values[rows]`. Lazy arrays accept only increasing indices."""
+    if is_on_device(values):
+        return values[rows]
+    if isinstance(values, np.ndarray | jax.Array):
+        return np.asarray(values)[rows]
+    distinct, back = np.unique(rows, return_inverse=True)
+    return np.asarray(values[distinct])[back.reshape(rows.shape)]
+
+
+def padded(values: Any, size: int) -> Any:
+    """`values` with the last row repeated up to `size`, since zeros might not be valid data."""
+    return values[np.minimum(np.arange(size), len(values) - 1)] if len(values) < size else values
+
+
+@dataclass(frozen=True)
+class Picked:
+    """Some rows of an array, which are read only when sliced."""
+
+    values: Any
+    rows: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.rows), *self.values.shape[1:])
+
+    def __getitem__(self, index: slice | np.ndarray) -> Any:
+        return pick(self.values, self.rows[index])
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Runs of rows of unequal length, which read as one array padded to `width`."""
+
+    values: Any  # None stands for ones
+    rows: np.ndarray | None  # the order of the rows, if it is not that of `values`
+    starts: np.ndarray
+    lengths: np.ndarray
+    width: int
+    zero_padded: bool = False  # else the last row is repeated
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.starts), self.width, *np.shape(self.values)[1:])
+
+    def __getitem__(self, members: Any) -> np.ndarray:
+        place, lengths = np.arange(self.width), self.lengths[members, None]
+        real = place < lengths
+        if self.values is None:
+            return real
+        index = self.starts[members, None] + np.minimum(place, lengths - 1)
+        found = self.values[index if self.rows is None else self.rows[index]]
+        return np.where(real, found, 0) if self.zero_padded else found
+
+    def run(self, member: int) -> np.ndarray:
+        """One member's rows, without padding."""
+        index = self.starts[member] + np.arange(self.lengths[member])
+        return self.values[index if self.rows is None else self.rows[index]]

@@ -1,1 +1,0 @@
-"""Compiling kernels, and running them over chunks, threads, devices and clusters."""

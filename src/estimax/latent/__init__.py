@@ -1,0 +1,1 @@
+"""Integrating effects out."""

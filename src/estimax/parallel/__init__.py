@@ -1,0 +1,1 @@
+"""Compiled kernels, run in chunks over threads and devices, and checked."""

@@ -1,1 +1,0 @@
-"""Traced functions as flat programs, rewritten for speed or for safety. Nothing statistical."""

@@ -1,1 +1,0 @@
-"""Tables as text, HTML and data frames, from plain arrays."""
