@@ -19,6 +19,8 @@ from estimax.structure.program import Program, Step, body_of, has_custom_derivat
 
 type Function = Callable[..., Array]
 
+_MOST_COLUMNS = 12  # for more, a library's matrix product is faster than a loop of sums
+
 
 def faster[T](function: Callable[[T], Array]) -> Callable[[T], Array]:
     """`function` with the stand-ins in place, ready to be differentiated."""
@@ -56,16 +58,28 @@ def _replaced(step: Step, operands: list[Array]) -> list[Array] | None:
         return None
     if step.name == "pow" and not isinstance(operands[1], jax.core.Tracer):
         return None  # XLA simplifies the usual constant exponents
-    return [stand_in(*jnp.broadcast_arrays(*operands))]
+    return [stand_in(*map(jnp.asarray, operands))]
 
 
 def _stand_in(eqn: JaxprEqn) -> Function | None:
     name = library_name(eqn) or eqn.primitive.name
     if name not in STAND_INS or not all(var.aval.dtype == float for var in eqn.invars):
         return None
+    if name == "dot_general" and not _is_narrow(eqn):
+        return None
     if name in _CALLED and not _is_call_of(_CALLED[name], eqn):
         return None
     return STAND_INS[name] if (name in _CALLED) == (name != eqn.primitive.name) else None
+
+
+def _is_narrow(product: JaxprEqn) -> bool:
+    matrix, vector = (var.aval.shape for var in product.invars)
+    is_plain_product = product.params["dimension_numbers"] == (((1,), (0,)), ((), ()))
+    return (
+        is_plain_product
+        and (len(matrix), len(vector)) == (2, 1)
+        and matrix[1] <= _MOST_COLUMNS < matrix[0]
+    )
 
 
 def _is_call_of(function: Function, eqn: JaxprEqn) -> bool:
@@ -84,10 +98,10 @@ def _with_partials(function: Function, partials: Sequence[Function]) -> Function
     """`function`, with the given derivative in each of its arguments."""
     custom = jax.custom_jvp(lambda *args: function(*args))
 
-    def tangent(args: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array | int]:
-        pairs = zip(partials, tangents, strict=True)
-        changes = (slope(*args) * t for slope, t in pairs if not isinstance(t, SymbolicZero))
-        return custom(*args), sum(changes)
+    def tangent(args: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+        value, pairs = custom(*args), zip(partials, tangents, strict=True)
+        changes = [slope(*args) * t for slope, t in pairs if not isinstance(t, SymbolicZero)]
+        return value, jnp.broadcast_to(sum(changes[1:], changes[0]), value.shape)
 
     custom.defjvp(tangent, symbolic_zeros=True)
     return custom
@@ -131,6 +145,18 @@ _power: Function = _with_partials(
 )
 
 
+# JAX divides anew for each derivative, and XLA stores every quotient. These divide once.
+_reciprocal: Function = _with_partials(lambda x: 1 / x, [lambda x: -jnp.square(_reciprocal(x))])
+_divide: Function = _with_partials(
+    lax.div, [lambda _, b: _reciprocal(b), lambda a, b: -(a * _reciprocal(b)) * _reciprocal(b)]
+)
+
+
+def _narrow_product(matrix: Array, vector: Array) -> Array:
+    """With the rows along the last axis, the sums in its derivatives vectorise."""
+    return jnp.sum(lax.optimization_barrier(matrix.T) * vector[:, None], axis=0)
+
+
 def _lesser(x: Array) -> Array:
     """exp(-|x|). With no `abs` or `maximum`, its derivatives are right at 0 too."""
     return jnp.exp(jnp.where(x > 0, -x, x))
@@ -160,6 +186,10 @@ def _betaln(a: Array, b: Array) -> Array:
 
 _CALLED: dict[str, Function] = {"logaddexp": jnp.logaddexp, "_betaln": special.betaln}
 STAND_INS: dict[str, Function] = {
+    "div": _divide,
+    "log": _with_partials(lax.log, [_reciprocal]),
+    "log1p": _with_partials(lax.log1p, [lambda x: _reciprocal(1 + x)]),
+    "dot_general": _narrow_product,
     "lgamma": _lgamma,
     "digamma": _when_differentiated(lax.digamma, _digamma),
     "pow": _when_differentiated(lax.pow, _power),

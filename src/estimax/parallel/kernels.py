@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Concatenate
 
 from estimax.accelerate import Purpose, compiled
 from estimax.model.objective import Objective
 
 
-def kernel_for[**P, T](
+def kernel_for[T](
     objective: Objective,
-    function: Callable[Concatenate[Objective, P], T],
+    function: Callable[..., T],
     purpose: Purpose = "often",
-) -> Callable[P, T]:
+) -> Callable[..., T]:
     """`function(objective, ...)`. It is the key, so it must not be made anew for each call."""
     return objective.cached(
         (function, purpose), lambda: compiled(partial(function, objective), purpose)

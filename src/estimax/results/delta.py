@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from estimax.results.fit import array_module
-
-type Numbers = np.ndarray | jax.Array
+from estimax.types import Numbers
 
 
 class Linearised(NamedTuple):

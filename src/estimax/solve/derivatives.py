@@ -89,18 +89,18 @@ def _basis(x: Array) -> Array:
 def expand_scalars(function: Callable[[list[Array]], Array], x: Array) -> Quadratic:
     """Forward mode for each pair of a few scalars, which skips every structural zero."""
 
-    def along(i: int, f: Callable[[list[Array]], Array]) -> Callable[[list[Array]], Array]:
-        def derivative(xs: list[Array]) -> Array:
+    def along[T](i: int, f: Callable[[list[Array]], T]) -> Callable[[list[Array]], tuple[T, T]]:
+        def value_and_slope(xs: list[Array]) -> tuple[T, T]:
             one = jnp.ones_like(xs[i])
-            return jax.jvp(lambda t: f([*xs[:i], t, *xs[i + 1 :]]), (xs[i],), (one,))[1]
+            return jax.jvp(lambda t: f([*xs[:i], t, *xs[i + 1 :]]), (xs[i],), (one,))
 
-        return derivative
+        return value_and_slope
 
     xs, size = list(x), range(len(x))
-    lower = [[-along(j, along(i, function))(xs) for j in range(i + 1)] for i in size]
-    curvature = jnp.stack([lower[max(i, j)][min(i, j)] for i in size for j in size])
-    gradient = jnp.stack([along(i, function)(xs) for i in size])
-    return Quadratic(function(xs), gradient, curvature.reshape(len(x), len(x)))
+    lower = [[along(j, along(i, function))(xs) for j in range(i + 1)] for i in size]
+    curvature = jnp.stack([-lower[max(i, j)][min(i, j)][1][1] for i in size for j in size])
+    gradient = jnp.stack([lower[i][i][0][1] for i in size])
+    return Quadratic(lower[0][0][0][0], gradient, curvature.reshape(len(x), len(x)))
 
 
 def expand_forward(function: Callable[[Array], Array], x: Array) -> Quadratic:
