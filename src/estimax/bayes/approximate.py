@@ -1,6 +1,6 @@
 """Gaussian approximations on the unconstrained scale, checked by importance sampling."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,40 +10,43 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from jax import Array, lax
-from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
-
 from estimax.bayes.metric import root_of
 from estimax.bayes.modes import MOST_DENSE, Modes, find_modes, heaviest, missed_mode
 from estimax.bayes.sampling import conclude, posterior_task
 from estimax.environment import lenient
 from estimax.errors import ModelError, check_choice, check_count, check_dense
-from estimax.estimate import kernels
-from estimax.estimate.engine import Settings, maximise
-from estimax.model.model import Model
 from estimax.model.objective import GIVEN, Inputs, Objective
-from estimax.model.task import Request, Task
 from estimax.parallel.members import each_member
 from estimax.results.pareto import psis
 from estimax.results.posterior import Posterior
 from estimax.results.trust import MOST_PARETO_K, Checks, Trouble
-from estimax.simulate.seeds import Seed, as_generator, as_key
 from estimax.solve.derivatives import with_gradient
+from estimax.types import Data
+from jax import Array, lax
+from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
 
-_few_at_a_time = partial(each_member, most=8, purpose="large")
+from estimax.estimate import kernels
+from estimax.estimate.engine import Settings, maximise
+from estimax.model.model import Model
+from estimax.model.namespace import Values
+from estimax.model.task import Request, Task, Weights
+from estimax.simulate.seeds import Seed, as_generator, as_key
+
+# On the host every result is a NumPy array, whatever the kernel itself is declared to return.
+_few_at_a_time: Callable[..., Any] = partial(each_member, most=8, purpose="large")
 
 
 @lenient
 def laplace(
     model: Model,
-    data: Any,
+    data: Data,
     *,
     seed: Seed = 0,
     draws: int = 4000,
-    init: Mapping[str, Any] | None = None,
-    fixed: Mapping[str, Any] | None = None,
+    init: Values | None = None,
+    fixed: Values | None = None,
     missing: str = "raise",
-    frequency_weights: Any = None,
+    frequency_weights: Weights = None,
     batch: bool | str | Sequence[str] = False,
     by: str | Sequence[str] | None = None,
 ) -> Posterior:
@@ -62,16 +65,16 @@ def laplace(
 @lenient
 def variational(
     model: Model,
-    data: Any,
+    data: Data,
     *,
     seed: Seed = 0,
     draws: int = 4000,
     method: str = "full-rank",
     steps: int = 2000,
-    init: Mapping[str, Any] | None = None,
-    fixed: Mapping[str, Any] | None = None,
+    init: Values | None = None,
+    fixed: Values | None = None,
     missing: str = "raise",
-    frequency_weights: Any = None,
+    frequency_weights: Weights = None,
     batch: bool | str | Sequence[str] = False,
     by: str | Sequence[str] | None = None,
 ) -> Posterior:
@@ -97,9 +100,8 @@ def variational(
         if (peaked := np.isfinite(log_mass)).any():
             root[peaked] = root_of(cov[peaked])
     guide = _Guide(full, check_count("steps", steps))
-    x, root = _few_at_a_time(
-        task.changed(repair=modes.need_repair), guide, (x, root), (as_key(seed),)
-    )
+    repaired = task.changed(repair=modes.need_repair)
+    x, root = _few_at_a_time(repaired, guide, (x, root), (as_key(seed),))
     return _drawn(task, modes, x, root, 0, draws, seed, method)
 
 
@@ -120,7 +122,8 @@ def gaussian_at_mode(
     return x, root, peaked
 
 
-def _colour(root: Any, z: Any) -> Any:
+def _colour(root: Array, z: Array) -> Array:
+    """Standard normal `z`, given the covariance whose root is this matrix or diagonal."""
     return z @ root.T if root.ndim == 2 else z * root
 
 
@@ -141,9 +144,8 @@ class _Guide:
             numpyro.factor("density", density(x + _colour(root, z)))
 
         kind = autoguide.AutoMultivariateNormal if self.full else autoguide.AutoDiagonalNormal
-        guide = kind(
-            whitened, init_loc_fn=init_to_value(values={"z": jnp.zeros_like(x)}), init_scale=0.5
-        )
+        at_mode = init_to_value(values={"z": jnp.zeros_like(x)})
+        guide = kind(whitened, init_loc_fn=at_mode, init_scale=0.5)
         rate = optax.cosine_decay_schedule(0.05 / (1 + self.full * len(x) / 20), self.steps)
         particles = int(np.clip(2**17 // objective.size, 4, 16))
         svi = SVI(whitened, guide, optax.adam(rate), Trace_ELBO(particles))
@@ -151,9 +153,8 @@ class _Guide:
             0, self.steps, lambda _, state: svi.stable_update(state)[0], svi.init(key)
         )
         fitted = guide.get_posterior(svi.get_params(state))
-        return x + _colour(
-            root, fitted.loc
-        ), root @ fitted.scale_tril if self.full else root * fitted.scale
+        centre = x + _colour(root, fitted.loc)
+        return centre, root @ fitted.scale_tril if self.full else root * fitted.scale
 
 
 def _evaluate(
@@ -169,7 +170,7 @@ def _drawn(
     modes: Modes,
     x: np.ndarray,
     root: np.ndarray,
-    trouble: Any,
+    trouble: np.ndarray | int,
     draws: int,
     seed: Seed,
     method: str,
@@ -187,12 +188,6 @@ def _drawn(
     trouble |= Trouble.MISSED_MODE * (missed_mode(points, modes) & usable)
     unknown = np.full(samples.shape[::2], np.nan)
     size = np.where(samples.std(axis=1) > 0, float(draws), np.nan)
-    checks = Checks(
-        unknown,
-        size,
-        size,
-        np.zeros(len(x), int),
-        shape,
-        np.where(alive, trouble, Trouble.BAD_DATA),
-    )
+    trouble = np.where(alive, trouble, Trouble.BAD_DATA)
+    checks = Checks(unknown, size, size, np.zeros(len(x), int), shape, trouble)
     return conclude(task, samples[:, None], {}, checks, method)

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import numpyro.distributions as dist
-from scipy import special
-
 from estimax.data import columns
 from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, check_choice
-from estimax.model.namespace import Namespace
 from estimax.results.table import Table, Tabular
+from estimax.types import Data
+from scipy import special
+
+from estimax.model.namespace import Namespace
 
 _LOG_TWO_PI = math.log(2 * math.pi)
 
@@ -21,12 +22,12 @@ _LOG_TWO_PI = math.log(2 * math.pi)
 class _Belief(Protocol):
     def allows(self, y: np.ndarray) -> np.ndarray: ...
 
-    def after(self, y: np.ndarray) -> tuple[Any, float]:
+    def after(self, y: np.ndarray) -> tuple[_Belief, float]:
         """The belief after seeing `y`, and the log probability that it gave to `y` before."""
 
-    def marginals(self) -> dict[str, Any]: ...
+    def marginals(self) -> dict[str, dist.Distribution]: ...
 
-    def predictive(self) -> Any: ...
+    def predictive(self) -> dist.Distribution: ...
 
 
 class _Dirichlet(NamedTuple):
@@ -35,24 +36,24 @@ class _Dirichlet(NamedTuple):
     def allows(self, y: np.ndarray) -> np.ndarray:
         return np.isin(y, np.arange(len(self.concentration)))
 
-    def after(self, y: np.ndarray) -> tuple[Any, float]:
+    def after(self, y: np.ndarray) -> tuple[_Belief, float]:
         old = self.concentration
         new = old + np.bincount(y.astype(int), minlength=len(old))
         gained = np.sum(special.gammaln(new) - special.gammaln(old))
         return type(self)(new), gained - math.lgamma(new.sum()) + math.lgamma(old.sum())
 
-    def marginals(self) -> dict[str, Any]:
+    def marginals(self) -> dict[str, dist.Distribution]:
         return {"probs": dist.Dirichlet(self.concentration)}
 
-    def predictive(self) -> Any:
+    def predictive(self) -> dist.Distribution:
         return dist.Categorical(self.concentration / self.concentration.sum())
 
 
 class _Beta(_Dirichlet):
-    def marginals(self) -> dict[str, Any]:
+    def marginals(self) -> dict[str, dist.Distribution]:
         return {"prob": dist.Beta(self.concentration[1], self.concentration[0])}
 
-    def predictive(self) -> Any:
+    def predictive(self) -> dist.Distribution:
         return dist.Bernoulli(self.concentration[1] / self.concentration.sum())
 
 
@@ -63,17 +64,17 @@ class _Gamma(NamedTuple):
     def allows(self, y: np.ndarray) -> np.ndarray:
         return (y >= 0) & (y == np.floor(y))
 
-    def after(self, y: np.ndarray) -> tuple[Any, float]:
+    def after(self, y: np.ndarray) -> tuple[_Belief, float]:
         new = _Gamma(self.shape + y.sum(), self.rate + len(y))
         return new, new.log_constant() - self.log_constant() - special.gammaln(y + 1).sum()
 
     def log_constant(self) -> float:
         return math.lgamma(self.shape) - self.shape * math.log(self.rate)
 
-    def marginals(self) -> dict[str, Any]:
+    def marginals(self) -> dict[str, dist.Distribution]:
         return {"rate": dist.Gamma(self.shape, self.rate)}
 
-    def predictive(self) -> Any:
+    def predictive(self) -> dist.Distribution:
         return dist.GammaPoisson(self.shape, self.rate)
 
 
@@ -92,15 +93,15 @@ class _Normal(NamedTuple):
     def allows(self, y: np.ndarray) -> np.ndarray:
         return np.isfinite(y)
 
-    def after(self, y: np.ndarray) -> tuple[Any, float]:
+    def after(self, y: np.ndarray) -> tuple[_Belief, float]:
         mean, weight, squares = _pooled(self.mean, self.weight, y)
         fit = squares / self.scale**2 + len(y) * (_LOG_TWO_PI + 2 * math.log(self.scale))
         return _Normal(mean, weight, self.scale), (math.log(self.weight / weight) - fit) / 2
 
-    def marginals(self) -> dict[str, Any]:
+    def marginals(self) -> dict[str, dist.Distribution]:
         return {"loc": dist.Normal(self.mean, self.scale / math.sqrt(self.weight))}
 
-    def predictive(self) -> Any:
+    def predictive(self) -> dist.Distribution:
         return dist.Normal(self.mean, self.scale * math.sqrt(1 + 1 / self.weight))
 
 
@@ -112,23 +113,21 @@ class _NormalGamma(NamedTuple):
     def allows(self, y: np.ndarray) -> np.ndarray:
         return np.isfinite(y)
 
-    def after(self, y: np.ndarray) -> tuple[Any, float]:
+    def after(self, y: np.ndarray) -> tuple[_Belief, float]:
         mean, weight, squares = _pooled(self.mean, self.weight, y)
         precision = _Gamma(self.precision.shape + len(y) / 2, self.precision.rate + squares / 2)
         gained = precision.log_constant() - self.precision.log_constant()
         gained += (math.log(self.weight / weight) - len(y) * _LOG_TWO_PI) / 2
         return _NormalGamma(mean, weight, precision), gained
 
-    def marginals(self) -> dict[str, Any]:
-        return {
-            "loc": self._student(1 / self.weight),
-            "variance": dist.InverseGamma(*self.precision),
-        }
+    def marginals(self) -> dict[str, dist.Distribution]:
+        variance = dist.InverseGamma(*self.precision)
+        return {"loc": self._student(1 / self.weight), "variance": variance}
 
-    def predictive(self) -> Any:
+    def predictive(self) -> dist.Distribution:
         return self._student(1 + 1 / self.weight)
 
-    def _student(self, factor: float) -> Any:
+    def _student(self, factor: float) -> dist.Distribution:
         shape, rate = self.precision
         return dist.StudentT(2 * shape, self.mean, math.sqrt(factor * rate / shape))
 
@@ -148,11 +147,11 @@ class Conjugate(Tabular):
         return Namespace(self._belief.marginals())
 
     @property
-    def predictive(self) -> Any:
+    def predictive(self) -> dist.Distribution:
         """The NumPyro distribution of one more observation."""
         return self._belief.predictive()
 
-    def update(self, data: Any) -> Conjugate:
+    def update(self, data: Data) -> Conjugate:
         """The posterior after these observations too."""
         column = columns.read(columns.ARRAY, data)
         if column.text:  # codes by sorted label would change their meaning between updates
@@ -168,27 +167,28 @@ class Conjugate(Tabular):
         if not len(y):
             return self
         belief, gained = self._belief.after(y)
-        return Conjugate(
-            self.family, belief, self.log_evidence + float(gained), self.n_obs + len(y)
-        )
+        log_evidence = self.log_evidence + float(gained)
+        return Conjugate(self.family, belief, log_evidence, self.n_obs + len(y))
 
     def table(self) -> Table:
-        rows = [
-            (
-                name + "".join(f"[{i}]" for i in index),
-                float(mean),
-                math.sqrt(np.asarray(each.variance)[index]),
-            )
-            for name, each in self._belief.marginals().items()
-            for index, mean in np.ndenumerate(np.asarray(each.mean))
-        ]
+        rows = []
+        for name, each in self._belief.marginals().items():
+            for index, mean in np.ndenumerate(np.asarray(each.mean)):
+                label = name + "".join(f"[{i}]" for i in index)
+                rows.append((label, float(mean), math.sqrt(np.asarray(each.variance)[index])))
         table = dict(zip(("parameter", "mean", "sd"), zip(*rows, strict=True), strict=True))
         title = f"Exact {self.family} posterior after {self.n_obs:,} observations"
         return Table(title, table, [f"Log evidence {self.log_evidence:.4f}."])
 
 
 @lenient
-def conjugate(family: str, data: Any = (), *, prior: Any, scale: float | None = None) -> Conjugate:
+def conjugate(
+    family: str,
+    data: Data = (),
+    *,
+    prior: dist.Distribution | Mapping[str, float | dist.Distribution],
+    scale: float | None = None,
+) -> Conjugate:
     """The exact posterior, evidence and predictive under a conjugate prior.
 
     | `family` | `prior` |
@@ -212,29 +212,24 @@ def conjugate(family: str, data: Any = (), *, prior: Any, scale: float | None = 
     return Conjugate(family, _belief(family, prior, scale)).update(data)
 
 
-def _belief(family: str, prior: Any, scale: float | None) -> _Belief:
-    def single(found: Any, kind: type[dist.Distribution]) -> Any:
+def _belief(family: str, prior: dist.Distribution, scale: float | None) -> _Belief:
+    def single(found: object, kind: type[dist.Distribution]) -> dist.Distribution:
         if not isinstance(found, kind) or found.batch_shape:
             raise ModelError(f"The conjugate prior here is one dist.{kind.__name__}.")
         return found
 
     if family == "bernoulli":
-        return _Beta(
-            np.array([single(prior, dist.Beta).concentration0, prior.concentration1], float)
-        )
+        beta = single(prior, dist.Beta)
+        return _Beta(np.array([beta.concentration0, beta.concentration1], float))
     if family == "categorical":
         return _Dirichlet(np.asarray(single(prior, dist.Dirichlet).concentration, float))
     if family == "poisson":
         return _Gamma(float(single(prior, dist.Gamma).concentration), float(prior.rate))
     if scale is not None:
-        return _Normal(
-            float(single(prior, dist.Normal).loc), float(scale / prior.scale) ** 2, scale
-        )
-    if (
-        not isinstance(prior, Mapping)
-        or set(prior) != {"loc", "weight", "variance"}
-        or not prior["weight"] > 0
-    ):
+        normal = single(prior, dist.Normal)
+        return _Normal(float(normal.loc), float(scale / normal.scale) ** 2, scale)
+    complete = isinstance(prior, Mapping) and set(prior) == {"loc", "weight", "variance"}
+    if not (complete and prior["weight"] > 0):
         raise ModelError(
             'Pass the known scale=, or prior={"loc": m, "weight": k, "variance": '
             "dist.InverseGamma(a, b)} with k > 0."

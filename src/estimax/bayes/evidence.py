@@ -3,28 +3,36 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import jax
 import numpy as np
-from scipy import optimize, special
-
-from estimax.bayes.approximate import gaussian_at_mode
+import numpy.typing as npt
 from estimax.bayes.metric import root_of
 from estimax.bayes.modes import find_modes
 from estimax.environment import lenient
 from estimax.errors import ModelError, check_choice, warn
-from estimax.model.model import Model
 from estimax.model.objective import Inputs, Objective
-from estimax.model.parameters import Interval, Simplex
-from estimax.model.task import Task
 from estimax.parallel.kernels import kernel_for
 from estimax.results.diagnostics import effective_size
 from estimax.results.posterior import Posterior
-from estimax.results.table import Table, Tabular, digits_for
+from estimax.results.table import Cells, Table, Tabular, digits_for
+from estimax.types import Data
+from scipy import optimize, special
+
+from estimax.bayes.approximate import gaussian_at_mode
+from estimax.model.model import Model
+from estimax.model.parameters import Interval, Simplex
+from estimax.model.task import Task
 from estimax.simulate.seeds import Seed, as_generator
 
 _PROPOSALS = 4  # for each posterior draw, since they are cheap and independent
+_MOST_ERROR = 0.2  # in the log evidence, before a warning: about 20% of a Bayes factor
+
+
+class _HasEvidence(Protocol):
+    @property
+    def log_evidence(self) -> float: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,12 +44,8 @@ class Evidence(Tabular):
     method: str
 
     def table(self) -> Table:
-        columns = {
-            "method": [self.method],
-            "log evidence": [self.log_evidence],
-            "error": [self.error],
-        }
-        return Table("Marginal likelihood", columns, digits=[6])
+        row = {"method": self.method, "log evidence": self.log_evidence, "error": self.error}
+        return Table("Marginal likelihood", {name: [row[name]] for name in row}, digits=[6])
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,10 +59,10 @@ class BayesFactors(Tabular):
 
     def table(self) -> Table:
         logs = list(self.log_bayes_factor.values())
-        columns = {
+        columns: dict[str, Cells] = {
             "model": list(self.log_evidence),
             "log evidence": list(self.log_evidence.values()),
-            "Bayes factor": np.exp(np.minimum(logs, 700)),
+            "Bayes factor": np.exp(np.minimum(logs, 700)),  # more would overflow
             "log Bayes factor": logs,
             "error": list(self.error.values()),
             "probability": list(self.probability.values()),
@@ -74,7 +78,7 @@ def evidence(
     method: str = "bridge",
     seed: Seed = 0,
     model: Model | None = None,
-    data: Any = None,
+    data: Data = None,
 ) -> Evidence:
     """The log marginal likelihood of a posterior's model and data.
 
@@ -101,22 +105,24 @@ def evidence(
         (x,), (root,), (peaked,) = gaussian_at_mode(task, find_modes(task), stay=False)
         if not peaked:
             raise ModelError('This posterior has no well-defined mode. Use method="bridge".')
-        return Evidence(
-            float(_density(task, x[None])[0] + _log_volume(root) + constant), math.nan, method
-        )
+        value = float(_density(task, x[None])[0] + _log_volume(root) + constant)
+        return Evidence(value, math.nan, method)
     if posterior.method != "NUTS":
         raise ModelError('Bridge sampling needs draws from ex.sample. Or pass method="laplace".')
     value, error = _bridge(task, posterior, as_generator(seed))
     if not posterior.ok:
         warn(f"The evidence is no better than the posterior behind it. {posterior.message}")
-    elif not error < 0.2:
+    elif not error < _MOST_ERROR:
         warn(f"The log evidence is uncertain by at least {error:.2g}. Sample with more draws=.")
     return Evidence(value + constant, error, method)
 
 
 @lenient
 def bayes_factors(
-    models: Mapping[str, Any], *, prior: Sequence[float] | None = None, seed: Seed = 0
+    models: Mapping[str, Posterior | _HasEvidence],
+    *,
+    prior: Sequence[float] | None = None,
+    seed: Seed = 0,
 ) -> BayesFactors:
     """Bayes factors and posterior probabilities of models of the same data.
 
@@ -133,16 +139,12 @@ def bayes_factors(
     found = [m if hasattr(m, "log_evidence") else evidence(m, seed=seed) for m in models.values()]
     logs, errors = np.array([(each.log_evidence, getattr(each, "error", 0.0)) for each in found]).T
     weighted = logs + log_probabilities(prior, (len(logs),))
-    columns = (
-        logs,
-        logs - logs[0],
-        np.r_[0, np.hypot(errors[0], errors[1:])],
-        special.softmax(weighted),
-    )
+    factor_errors = np.r_[0, np.hypot(errors[0], errors[1:])]
+    columns = logs, logs - logs[0], factor_errors, special.softmax(weighted)
     return BayesFactors(*(dict(zip(models, column.tolist(), strict=True)) for column in columns))
 
 
-def log_probabilities(weights: Any, shape: tuple[int, ...]) -> np.ndarray:
+def log_probabilities(weights: npt.ArrayLike | None, shape: tuple[int, ...]) -> np.ndarray:
     weights = np.ones(shape) if weights is None else np.asarray(weights, float)
     if weights.shape != shape or not (np.all(weights >= 0) and 0 < weights.sum() < np.inf):
         raise ModelError(f"prior must hold non-negative probabilities, in the shape {shape}.")
@@ -205,9 +207,8 @@ def _bridge(task: Task, posterior: Posterior, rng: np.random.Generator) -> tuple
     """Meng and Wong's optimal bridge to a Gaussian, with the posterior mirrored about its mean
     to remove skew. Each half of the draws is bridged to a Gaussian fitted to the other half."""
     chains, draws, entries = posterior.samples.shape
-    x = np.asarray(
-        kernel_for(task.objective, _unconstrained, "once")(posterior.samples.reshape(-1, entries))
-    )
+    unconstrain = kernel_for(task.objective, _unconstrained, "once")
+    x = np.asarray(unconstrain(posterior.samples.reshape(-1, entries)))
     size, half = x.shape[1], draws // 2
     halves = np.split(x.reshape(chains, draws, size)[:, : 2 * half], 2, axis=1)
     if chains * half < 5 * size:
@@ -218,16 +219,11 @@ def _bridge(task: Task, posterior: Posterior, rng: np.random.Generator) -> tuple
     def one(fitted: np.ndarray, used: np.ndarray) -> tuple[float, float]:
         fitted, used = fitted.reshape(-1, size), used.reshape(-1, size)
         mean, root = fitted.mean(axis=0), root_of(np.atleast_2d(np.cov(fitted.T)))
-        z = np.vstack(
-            [
-                np.linalg.solve(root, (used - mean).T).T,
-                rng.normal(size=(_PROPOSALS * len(used), size)),
-            ]
-        )
+        proposals = rng.normal(size=(_PROPOSALS * len(used), size))
+        z = np.vstack([np.linalg.solve(root, (used - mean).T).T, proposals])
         mirrored = _density(task, mean + np.vstack([z, -z]) @ root.T).reshape(2, -1)
-        ratios = (
-            np.logaddexp(*mirrored) - math.log(2) + np.sum(z**2, axis=1) / 2 + _log_volume(root)
-        )
+        symmetric = np.logaddexp(*mirrored) - math.log(2)
+        ratios = symmetric + np.sum(z**2, axis=1) / 2 + _log_volume(root)
         ours, theirs = np.split(ratios - math.log(_PROPOSALS), [len(used)])
 
         def imbalance(value: float) -> float:
@@ -237,9 +233,8 @@ def _bridge(task: Task, posterior: Posterior, rng: np.random.Generator) -> tuple
         inward, outward = special.expit(value - ours), special.expit(theirs - value)
         variance = outward.var() / outward.mean() ** 2 / len(outward)
         if inward.var() > 0:
-            variance += (
-                inward.var() / inward.mean() ** 2 / effective_size(inward.reshape(chains, -1))
-            )
+            effective = effective_size(inward.reshape(chains, -1))
+            variance += inward.var() / inward.mean() ** 2 / effective
         return value, variance
 
     values, variances = np.array([one(*halves), one(*halves[::-1])]).T

@@ -1,29 +1,30 @@
 """Bayes' theorem as a sum, over a grid of values or a list of hypotheses."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
-
-from estimax.bayes.evidence import log_probabilities
+import numpy.typing as npt
 from estimax.data.arrays import padded
 from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, listed
-from estimax.model import diagnose
-from estimax.model.batches import make_task
-from estimax.model.model import Model
-from estimax.model.namespace import Namespace
 from estimax.model.objective import Inputs, Objective
-from estimax.model.space import assign
-from estimax.model.task import Request
 from estimax.parallel.chunks import in_chunks
 from estimax.parallel.kernels import kernel_for
 from estimax.results.table import Table, Tabular, digits_for
+from estimax.types import Data
+from scipy import special
+
+from estimax.bayes.evidence import log_probabilities
+from estimax.model import diagnose
+from estimax.model.batches import make_task
+from estimax.model.model import Model
+from estimax.model.namespace import Namespace, Values
+from estimax.model.space import assign
+from estimax.model.task import Request, Weights
 
 _MOST_POINTS, _CHUNK = 20_000_000, 2000
 
@@ -60,14 +61,14 @@ class GridPosterior(Tabular):
 @lenient
 def grid_posterior(
     model: Model,
-    data: Any,
-    grid: Mapping[str, Any] | None = None,
+    data: Data,
+    grid: Values | None = None,
     *,
-    hypotheses: Sequence[Mapping[str, Any]] | None = None,
-    prior: Any = None,
-    fixed: Mapping[str, Any] | None = None,
+    hypotheses: Sequence[Values] | None = None,
+    prior: npt.ArrayLike | None = None,
+    fixed: Values | None = None,
     missing: str = "raise",
-    frequency_weights: Any = None,
+    frequency_weights: Weights = None,
 ) -> GridPosterior:
     """The posterior over finitely many points, whose prior probabilities sum to one.
 
@@ -136,7 +137,7 @@ def grid_posterior(
     )
 
 
-def _combinations(grid: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+def _combinations(grid: Values) -> tuple[dict[str, np.ndarray], np.ndarray]:
     axes = [np.asarray(values, float) for values in grid.values()]
     if not axes or any(a.ndim != 1 or len(a) < 2 or not np.all(np.diff(a) > 0) for a in axes):
         raise ModelError("Each axis of a grid needs increasing values. For one value, use fixed=.")
@@ -149,7 +150,7 @@ def _combinations(grid: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], np.nd
     return dict(zip(grid, values, strict=True)), np.asarray(sum(widths))
 
 
-def _listed(hypotheses: Sequence[Mapping[str, Any]]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+def _listed(hypotheses: Sequence[Values]) -> tuple[dict[str, np.ndarray], np.ndarray]:
     if not hypotheses or any(set(each) != set(hypotheses[0]) for each in hypotheses):
         raise ModelError(
             'hypotheses must be a list such as [{"q": 0.5}, {"q": 0.9}], alike in names.'

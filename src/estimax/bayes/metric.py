@@ -8,8 +8,9 @@ All arrays here have a leading axis of batch members.
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 
-_RANK = 12
+_RANK = 12  # how many directions a metric that is not dense can stretch
 
 
 class Metric(NamedTuple):
@@ -20,13 +21,13 @@ class Metric(NamedTuple):
     axes: Any = None
     stretch: Any = None
 
-    def colour(self, z: Any) -> Any:
-        """For one member."""
+    def colour(self, z: Array) -> Array:
+        """`x` from whitened `z`, for one member."""
         if self.matrix is not None:
             return self.matrix @ z
         return self.scale * (z + self.axes @ (self.stretch * (z @ self.axes)))
 
-    def whiten_gradient(self, gradient: Any) -> Any:
+    def whiten_gradient(self, gradient: Array) -> Array:
         if self.matrix is not None:
             return gradient @ self.matrix
         gradient = self.scale * gradient
@@ -54,9 +55,8 @@ def refine(
         x = x @ np.linalg.inv(metric.matrix).mT
     else:
         shrink = (1 / (1 + metric.stretch) - 1)[:, None]
-        gradients = (gradients + gradients @ metric.axes * shrink @ metric.axes.mT) / metric.scale[
-            :, None
-        ]
+        gradients = gradients + gradients @ metric.axes * shrink @ metric.axes.mT
+        gradients = gradients / metric.scale[:, None]
     with np.errstate(all="ignore"):
         scale = (x.var(axis=1) / gradients.var(axis=1)) ** 0.25
         fallback = 1 if dense else metric.scale
@@ -78,6 +78,7 @@ def refine(
     mismatch = np.clip(2 * (1 - fit), 0, 2)
 
     logs = np.log(np.maximum(variances, 1e-20)) / 2
+    # A stretch no larger than sampling noise would only make the metric worse, so it is dropped.
     noise = 2.5 * np.sqrt(mismatch * size / count)[:, None]
     logs = np.where(np.abs(logs) > noise, logs, 0)
     if span is None:
@@ -87,11 +88,8 @@ def refine(
     strongest = np.argsort(-np.abs(logs), axis=1)[:, :_RANK]
     axes = span @ np.take_along_axis(axes, strongest[:, None], axis=2)
     stretch = np.expm1(np.take_along_axis(logs, strongest, axis=1))
-    return (
-        Metric(None, scale, axes, stretch),
-        np.abs(np.log(scale / metric.scale)).max(axis=1),
-        mismatch,
-    )
+    change = np.abs(np.log(scale / metric.scale)).max(axis=1)
+    return Metric(None, scale, axes, stretch), change, mismatch
 
 
 def _widest(draws: np.ndarray) -> np.ndarray:

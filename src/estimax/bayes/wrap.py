@@ -7,17 +7,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro import handlers
-from numpyro.distributions import constraints
-from numpyro.infer import init_to_feasible
-
 from estimax.data import columns
 from estimax.environment import lenient
 from estimax.errors import DataError, ModelError
+from estimax.structure.program import Program
+from estimax.types import Data, Numbers
+from jax import Array
+from numpyro import handlers
+from numpyro.distributions import Distribution, constraints
+from numpyro.infer import init_to_feasible
+
 from estimax.model.distributions import log_prob, unwrapped
 from estimax.model.model import Model
+from estimax.model.namespace import Namespace, Values
 from estimax.model.parameters import Correlation, Covariance, Ordered, Parameter, Real, Simplex
-from estimax.structure.program import Program
+
+type _Site = Mapping[str, Any]  # as NumPyro's trace records one
 
 _STRUCTURED: dict[type, Callable[..., Parameter]] = {
     type(constraints.simplex): Simplex,
@@ -29,9 +34,9 @@ _STRUCTURED: dict[type, Callable[..., Parameter]] = {
 
 
 class _Wrapped(Model):
-    constants: dict[str, Any]
+    constants: dict[str, Data]
 
-    def prepare(self, data: Any) -> Any:
+    def prepare(self, data: Data) -> Data:
         for name, value in self.constants.items():
             if isinstance(data, Mapping) and not np.array_equal(data.get(name, value), value):
                 raise DataError(
@@ -42,7 +47,7 @@ class _Wrapped(Model):
 
 
 @lenient
-def from_numpyro(function: Callable[..., Any], data: Any) -> Model:
+def from_numpyro(function: Callable[..., object], data: Data) -> Model:
     """Wrap a NumPyro model function. Its latent sites become parameters with their priors.
 
     Args:
@@ -64,7 +69,7 @@ def from_numpyro(function: Callable[..., Any], data: Any) -> Model:
     example = {name: np.asarray(columns.read(name, raws[name]).values) for name in names}
     blanks = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in example.items()}
 
-    def sites(p: Any, view: Any, **substitute: Any) -> dict[str, Any]:
+    def sites(p: Values, view: Data, **substitute: object) -> dict[str, _Site]:
         given = handlers.substitute(
             handlers.seed(function, 0), **substitute or {"data": {name: p[name] for name in p}}
         )
@@ -75,7 +80,7 @@ def from_numpyro(function: Callable[..., Any], data: Any) -> Model:
             raise ModelError("numpyro.param is not supported. Make it a sample site with a prior.")
         return {name: site for name, site in trace.items() if site["type"] == "sample"}
 
-    def viewed(arrays: Mapping[str, Any]) -> Any:
+    def viewed(arrays: Mapping[str, Numbers]) -> Data:
         return arrays.get(columns.ARRAY, arrays)
 
     found = sites({}, viewed(example), substitute_fn=init_to_feasible)
@@ -84,12 +89,11 @@ def from_numpyro(function: Callable[..., Any], data: Any) -> Model:
     if not latent or not seen:
         raise ModelError("The function needs a latent site and an observed one. Is y in the data?")
 
-    def prior(name: str, p: Any) -> Any:
-        return sites(p, viewed({n: jnp.ones(a.shape, a.dtype) for n, a in blanks.items()}))[name][
-            "fn"
-        ]
+    def prior(name: str, p: Namespace) -> Distribution:
+        ones = {n: jnp.ones(a.shape, a.dtype) for n, a in blanks.items()}
+        return sites(p, viewed(ones))[name]["fn"]
 
-    def log_priors(arrays: Any, p: Any) -> list[Any]:
+    def log_priors(arrays: Mapping[str, Array], p: Values) -> list[Array]:
         trace = sites(p, viewed(arrays))
         return [trace[name]["fn"].log_prob(p[name]) for name in latent]
 
@@ -105,7 +109,7 @@ def from_numpyro(function: Callable[..., Any], data: Any) -> Model:
     column = next((name for name in names if site["value"] is example[name]), None)
     column = column if len(seen) == 1 and site["scale"] is None else None
 
-    def log_density(p: Any, view: Any) -> Any:
+    def log_density(p: Namespace, view: Data) -> Distribution | Array:
         trace = sites(p, view)
         return trace[seen[0]]["fn"] if column else _terms([trace[name] for name in seen])
 
@@ -116,7 +120,7 @@ def from_numpyro(function: Callable[..., Any], data: Any) -> Model:
     return model
 
 
-def _kind(name: str, site: Mapping[str, Any]) -> Parameter:
+def _kind(name: str, site: _Site) -> Parameter:
     support, shape = unwrapped(site["fn"]).support, np.shape(site["value"])
     while isinstance(support, constraints.independent):
         support = support.base_constraint
@@ -130,11 +134,11 @@ def _kind(name: str, site: Mapping[str, Any]) -> Parameter:
     return Real(shape=shape)
 
 
-def _terms(sites: list[Mapping[str, Any]]) -> Any:
+def _terms(sites: list[_Site]) -> Array:
     """Sites of one length are taken to describe the same rows. Otherwise they follow each other."""
     parts = []
     for site in sites:
         scale = 1 if site["scale"] is None else site["scale"]
         terms = jnp.atleast_1d(scale * log_prob(site["fn"], site["value"]))
         parts.append(terms.reshape(len(terms), -1).sum(axis=1))
-    return sum(parts) if len(set(map(len, parts))) == 1 else jnp.concatenate(parts)
+    return sum(parts[1:], parts[0]) if len(set(map(len, parts))) == 1 else jnp.concatenate(parts)

@@ -1,13 +1,12 @@
 """Checks the options, tries each start, and turns what the drivers find into a `Fit`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
-
 from estimax.data.columns import rows_named
 from estimax.environment import has_doubles, is_traced, lenient
 from estimax.errors import (
@@ -19,29 +18,40 @@ from estimax.errors import (
     listed,
     warn,
 )
-from estimax.estimate import cluster, drivers, kernels, multistart, stochastic, traced
 from estimax.estimate.precision import refuse_blurred
-from estimax.model import diagnose
 from estimax.model.space import assign
-from estimax.model.task import Task
 from estimax.parallel.kernels import kernel_for
 from estimax.parallel.members import map_members
 from estimax.results.context import Metadata, Source
 from estimax.results.fit import Fit, Optimum
-from estimax.simulate.seeds import Seed, as_key
 from estimax.solve.status import Reason
+from estimax.types import Numbers
+from jax.typing import DTypeLike
+
+from estimax.estimate import cluster, drivers, kernels, multistart, stochastic, traced
+from estimax.model import diagnose
+from estimax.model.namespace import Values
+from estimax.model.task import Task
+from estimax.simulate.seeds import Seed, as_key
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+# An alias is evaluated only on demand, so `inspect.signature(mle)` imports neither library.
+type Method = str | stochastic.Optimiser | None
+type Executor = Client | None
 
 
 class Settings(NamedTuple):
     """The options that say how to maximise, rather than what."""
 
-    starts: int | Sequence[Mapping[str, Any]] = 1
+    starts: int | Sequence[Values] = 1
     seed: Seed = 0
-    method: Any = None
+    method: Method = None
     steps: int | None = None
     batch_size: int | None = None
-    dtype: Any = None
-    executor: Any = None
+    dtype: DTypeLike | None = None
+    executor: Executor = None
 
     @property
     def optax(self) -> bool:
@@ -50,14 +60,11 @@ class Settings(NamedTuple):
     def check(self, task: Task) -> None:
         if not self.optax:
             check_choice("method", self.method, (None, "newton", "lbfgs"))
+            wanted = "an optax method, such as optax.adam(0.01)"
             if task.model.stochastic:
-                raise ModelError(
-                    "A log-density with a key needs an optax method, such as optax.adam(0.01)."
-                )
+                raise ModelError(f"A log-density with a key needs {wanted}.")
             if self.batch_size is not None or self.steps is not None:
-                raise ModelError(
-                    "batch_size= and steps= need an optax method, such as optax.adam(0.01)."
-                )
+                raise ModelError(f"batch_size= and steps= need {wanted}.")
         if self.dtype is not None:
             check_choice("dtype", np.dtype(self.dtype).name, ("float32", "float64"))
         for option in ("steps", "batch_size"):
@@ -104,10 +111,8 @@ def maximise(task: Task, settings: Settings) -> Fit:
         others = (_restarted(task, start) for start in starts[1:])
     else:
         optimum, refitted = _from_start(task, settings)
-        others = map(
-            partial(_scattered, task, optimum, settings.seed),
-            range(check_count("starts", starts) - 1),
-        )
+        scattered = partial(_scattered, task, optimum, settings.seed)
+        others = map(scattered, range(check_count("starts", starts) - 1))
     optima = [optimum]
     for other in others:
         found = _from_start(other, settings)[0]
@@ -163,16 +168,15 @@ def _from_start(task: Task, settings: Settings) -> tuple[Optimum, int]:
     return found if task.count else Optimum(*(array[0, ...] for array in found)), refitted
 
 
-def _ascended(task: Task, settings: Settings) -> Any:
+def _ascended(task: Task, settings: Settings) -> Numbers:
     """Where the users' optimiser gets to. The usual solver then finishes and gives the verdict."""
-
     ascent = stochastic.Ascent(settings.method, settings.steps or 1000)
     if task.count is None:
-        return ascent.run(task.objective, task.arrays, settings.batch_size, settings.seed)
+        return ascent(task.objective, task.arrays, settings.batch_size, settings.seed)
     return map_members(task, ascent)
 
 
-def _restarted(task: Task, start: Mapping[str, Any]) -> Task:
+def _restarted(task: Task, start: Values) -> Task:
     request, space = task.request, task.objective.space
     options = {"init": request.init, "starts": start, "fixed": request.fixed}
     return task.changed(assign(space.kinds, space.entries, options, task.count)[0])
@@ -184,7 +188,7 @@ def _scattered(task: Task, first: Optimum, seed: Seed, number: int) -> Task:
 
 
 @lenient
-def _covariance(fit: Fit) -> Any:
+def _covariance(fit: Fit) -> Numbers:
     """The covariance that L-BFGS left until it was asked for."""
     check_dense(fit.metadata.entries.size)
     if fit.batched:
@@ -197,13 +201,9 @@ def _covariance(fit: Fit) -> Any:
         cov = kernels.describe_sound(objective, inputs, optimum.x).cov
         return jax.numpy.where(fit.ok, cov, np.nan)
     if fit.ok:
-        return np.asarray(
-            kernel_for(objective, kernels.describe_sound, "large")(inputs, optimum.x).cov
-        )
-    if kernels.can_diagnose(objective) and optimum.reason not in (
-        Reason.STOCHASTIC,
-        Reason.BAD_VALUES,
-        Reason.IMPOSSIBLE,
-    ):
+        describe = kernel_for(objective, kernels.describe_sound, "large")
+        return np.asarray(describe(inputs, optimum.x).cov)
+    without_hessian = Reason.STOCHASTIC, Reason.BAD_VALUES, Reason.IMPOSSIBLE
+    if kernels.can_diagnose(objective) and optimum.reason not in without_hessian:
         return drivers.carefully(task, optimum.x[None]).cov[0]
     return np.full([len(optimum.estimate)] * 2, np.nan)

@@ -1,7 +1,7 @@
 """Sample moments, and the parameters that reproduce them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,24 +9,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-
 from estimax.data import columns
 from estimax.data.columns import ARRAY, rows_named
 from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, check_choice, check_count, warn
-from estimax.estimate.engine import Settings, maximise, raise_for_data
 from estimax.information.bound import Spread
 from estimax.information.quantity import quantity
+from estimax.model.objective import GIVEN, Inputs, Objective
+from estimax.parallel.kernels import kernel_for
+from estimax.results.table import Cells, Table, Tabular
+from estimax.types import Data
+from jax import Array
+
+from estimax.estimate.engine import Settings, maximise, raise_for_data
 from estimax.model.batches import make_task
 from estimax.model.model import Model
-from estimax.model.namespace import Namespace
-from estimax.model.objective import GIVEN, Inputs, Objective
+from estimax.model.namespace import Namespace, Values
 from estimax.model.task import Request, Task
-from estimax.parallel.kernels import kernel_for
-from estimax.results.table import Table, Tabular
 from estimax.simulate import simulation
-from estimax.simulate.quadrature import LEAK, far, integrate
+from estimax.simulate.quadrature import HEAVY_TAIL, LEAK, far, integrate
+
+_STEP = 1e-5  # of the central differences, near the cube root of double precision
+_MATCHED = 1e-6  # the largest miss of a standardised moment that counts as a solution
+_WORST_CONDITION = 1e7  # beyond it, the moments do not determine the parameters
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,15 +51,15 @@ class Moments(Tabular):
 
     n: int
     names: list[str]
-    mean: Any
-    variance: Any
-    unbiased_variance: Any
+    mean: np.ndarray | float
+    variance: np.ndarray | float
+    unbiased_variance: np.ndarray | float
     covariance: np.ndarray
     unbiased_covariance: np.ndarray
     stderr: Namespace
 
     def table(self) -> Table:
-        found: dict[str, Any] = {"column": self.names}
+        found: dict[str, Cells] = {"column": self.names}
         for name in ("mean", "variance", "unbiased_variance"):
             found[name] = np.atleast_1d(getattr(self, name))
             found[f"{name}_stderr"] = np.atleast_1d(self.stderr[name])
@@ -77,12 +82,12 @@ class MomentFit(Spread):
 
 @lenient
 def moments(
-    model: Model | Any,
-    data: Any = None,
+    model: Model | Data,
+    data: Data = None,
     *,
     orders: Sequence[int] | None = None,
-    init: Mapping[str, Any] | None = None,
-    fixed: Mapping[str, Any] | None = None,
+    init: Values | None = None,
+    fixed: Values | None = None,
     missing: str = "raise",
 ) -> Any:
     """`moments(data)` describes a sample; `moments(model, data)` is the method of moments.
@@ -109,20 +114,17 @@ def moments(
     if isinstance(model, Model) != (data is not None):
         raise ModelError("Call ex.moments(data), or ex.moments(model, data).")
     if isinstance(model, Model):
-        return _match(
-            make_task(model, data, Request(init=init, fixed=fixed, missing=missing)), orders
-        )
+        request = Request(init=init, fixed=fixed, missing=missing)
+        return _match(make_task(model, data, request), orders)
     if not (orders is init is fixed is None):
         raise ModelError("orders=, init= and fixed= are for ex.moments(model, data).")
     return _describe(model, missing)
 
 
-def _describe(data: Any, missing: str) -> Moments:
+def _describe(data: Data, missing: str) -> Moments:
     raws = columns.split(data)
     raws = {name: raw for name, raw in raws.items() if not columns.is_table(raw)}
-    found = [
-        column.values for column in columns.read_all(raws, dict.fromkeys(raws, float)).values()
-    ]
+    found = [each.values for each in columns.read_all(raws, dict.fromkeys(raws, float)).values()]
     if len({a.shape[:1] for a in found}) != 1 or not all(len(a.shape) in (1, 2) for a in found):
         raise DataError("Moments need a vector, a matrix of rows, or columns of one length.")
     # A row for each column, since NumPy is slow along a short last axis.
@@ -146,24 +148,22 @@ def _describe(data: Any, missing: str) -> Moments:
     # The exact variance of the unbiased covariance, at the sample's own moments.
     spread = (fourth - cov**2) / n + (np.outer(*[np.diag(cov)] * 2) + cov**2) / (n * (n - 1))
     cov, error, shrink = cov * units, np.sqrt(np.maximum(spread, 0)) * units, (n - 1) / n
-    one: Any = 0 if ARRAY in raws and len(found[0].shape) == 1 else slice(None)
+    one: int | slice = 0 if ARRAY in raws and len(found[0].shape) == 1 else slice(None)
 
     def five(mean: np.ndarray, unbiased: np.ndarray) -> dict[str, Any]:
         own = np.diag(unbiased)[one]
         found = {"mean": mean[one], "variance": own * shrink, "unbiased_variance": own}
         return found | {"covariance": unbiased * shrink, "unbiased_covariance": unbiased}
 
-    names = (
-        list(raws) if len(raws) == len(x) and ARRAY not in raws else [*map(str, range(len(unit)))]
-    )
+    names = list(raws if len(raws) == len(x) and ARRAY not in raws else map(str, range(len(x))))
     errors = Namespace(five(np.sqrt(np.diag(cov) / (n - 1)), error))
     return Moments(n, names, stderr=errors, **five(rough + rest, cov / shrink))
 
 
 def _model_moments(
-    objective: Objective, inputs: Inputs, x: Array, scaling: Any, orders: Array
-) -> Any:
-    """Averaged over the rows; NaN for one that does not exist."""
+    objective: Objective, inputs: Inputs, x: Array, scaling: Array, orders: Array
+) -> tuple[Array, Array]:
+    """The model's moments (NaN for one that does not exist), and the declared parameters."""
     p = objective.at(x, inputs)
     if (rule := simulation.rule(objective, p, inputs)) is None:
         raise ModelError(
@@ -176,10 +176,9 @@ def _model_moments(
 
     mass, total, tail = integrate(rule, simulation.elementwise(objective, p, inputs), powers)
     missed = (jnp.abs(mass - 1) > LEAK) & (objective.model.observed is not None)
-    found = jnp.where(missed | (tail > 1e-3 * (mass + jnp.abs(total))), np.nan, total / mass)
-    return jnp.mean(found.reshape(-1, len(orders)), axis=0), objective.space.declared(
-        x, inputs[GIVEN]
-    )
+    found = jnp.where(missed | (tail > HEAVY_TAIL * (mass + jnp.abs(total))), np.nan, total / mass)
+    declared = objective.space.declared(x, inputs[GIVEN])
+    return jnp.mean(found.reshape(-1, len(orders)), axis=0), declared
 
 
 def _match(task: Task, orders: Sequence[int] | None) -> MomentFit:
@@ -202,13 +201,14 @@ def _match(task: Task, orders: Sequence[int] | None) -> MomentFit:
     one = objective.with_rows(1)
     inputs = task.inputs() | {simulation.response(objective): y[:1]}
     kernel = kernel_for(one, _model_moments)
-    # Differences, in units of the MLE's errors, also see a support that moves with a parameter.
+    # Slopes are by differences, in units of the MLE's errors, because automatic differentiation
+    # would miss the effect of a support that moves with a parameter.
     errors = np.sqrt(len(y) * np.diag(start.cov))[objective.space.independent()]
     logarithmic = objective.space.ends.logarithmic
     unit = np.where(logarithmic, 1, np.where(errors > 0, errors, scaling[1]))
 
     @cache
-    def at(*u: float) -> Any:
+    def at(*u: float) -> tuple[np.ndarray, np.ndarray]:
         return jax.device_get(kernel(inputs, start.x + unit * u, scaling, powers))
 
     def miss(u: np.ndarray) -> np.ndarray:
@@ -220,16 +220,14 @@ def _match(task: Task, orders: Sequence[int] | None) -> MomentFit:
     if u is None:
         raise ModelError("The model's moments of these orders do not exist near the MLE.")
     u = optimize.least_squares(miss, 1.0 * u, xtol=1e-10, ftol=1e-10, gtol=1e-12).x
+    steps = _STEP * np.eye(size)
     slopes, jacobian = (
-        np.column_stack([(at(*u + h)[part] - at(*u - h)[part]) / 2e-5 for h in 1e-5 * np.eye(size)])
+        np.column_stack([at(*u + h)[part] - at(*u - h)[part] for h in steps]) / (2 * _STEP)
         for part in (0, 1)
     )
     message, cov = "", np.full([task.model.entries.size] * 2, np.nan)
-    if (
-        np.max(np.abs(miss(u))) < 1e-6
-        and np.isfinite(slopes).all()
-        and np.linalg.cond(slopes) < 1e7
-    ):
+    matched = np.max(np.abs(miss(u))) < _MATCHED
+    if matched and np.isfinite(slopes).all() and np.linalg.cond(slopes) < _WORST_CONDITION:
         sample -= target[:, None]
         influence = np.linalg.solve(slopes.T, jacobian.T).T @ sample
         cov = influence @ influence.T / len(y) ** 2
@@ -240,6 +238,5 @@ def _match(task: Task, orders: Sequence[int] | None) -> MomentFit:
         )
         warn(message)
     shape = quantity(None, task.model.entries).shape
-    return MomentFit(
-        at(*u)[1], cov, shape, f"Method of moments on {len(y):,} observations", message
-    )
+    title = f"Method of moments on {len(y):,} observations"
+    return MomentFit(at(*u)[1], cov, shape, title, message)

@@ -1,36 +1,39 @@
 """Maximum likelihood and maximum a posteriori estimates."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from estimax.environment import lenient
-from estimax.estimate.engine import Settings, estimate
+from estimax.results.fit import Fit
+from estimax.types import Data
+from jax.typing import DTypeLike
+
+from estimax.estimate.engine import Executor, Method, Settings, estimate
 from estimax.model.batches import make_task
 from estimax.model.model import Model
-from estimax.model.task import Request
-from estimax.results.fit import Fit
+from estimax.model.namespace import Values
+from estimax.model.task import Request, Weights
 from estimax.simulate.seeds import Seed
 
 
 @lenient
 def mle(
     model: Model,
-    data: Any,
+    data: Data,
     *,
-    init: Mapping[str, Any] | None = None,
-    fixed: Mapping[str, Any] | None = None,
-    starts: int | Sequence[Mapping[str, Any]] = 1,
+    init: Values | None = None,
+    fixed: Values | None = None,
+    starts: int | Sequence[Values] = 1,
     seed: Seed = 0,
-    method: Any = None,
+    method: Method = None,
     steps: int | None = None,
     batch_size: int | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     missing: str = "raise",
-    frequency_weights: Any = None,
-    sampling_weights: Any = None,
+    frequency_weights: Weights = None,
+    sampling_weights: Weights = None,
     batch: bool | str | Sequence[str] = False,
     by: str | Sequence[str] | None = None,
-    executor: Any = None,
+    executor: Executor = None,
 ) -> Fit:
     """The maximum likelihood estimate, its covariance and a verdict. Priors are ignored.
 
@@ -78,22 +81,22 @@ def mle(
 @lenient
 def map_estimate(
     model: Model,
-    data: Any,
+    data: Data,
     *,
-    init: Mapping[str, Any] | None = None,
-    fixed: Mapping[str, Any] | None = None,
-    starts: int | Sequence[Mapping[str, Any]] = 1,
+    init: Values | None = None,
+    fixed: Values | None = None,
+    starts: int | Sequence[Values] = 1,
     seed: Seed = 0,
-    method: Any = None,
+    method: Method = None,
     steps: int | None = None,
     batch_size: int | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     missing: str = "raise",
-    frequency_weights: Any = None,
-    sampling_weights: Any = None,
+    frequency_weights: Weights = None,
+    sampling_weights: Weights = None,
     batch: bool | str | Sequence[str] = False,
     by: str | Sequence[str] | None = None,
-    executor: Any = None,
+    executor: Executor = None,
 ) -> Fit:
     """The maximum of likelihood times prior on the declared scale, with no Jacobian.
 

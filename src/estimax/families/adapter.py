@@ -2,14 +2,15 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 import numpyro.distributions as dist
+from estimax.errors import ModelError, unknown
+from estimax.types import Data
 from numpyro.distributions import constraints
 
-from estimax.errors import ModelError, unknown
 from estimax.families.base import (
     Family,
     Kinds,
@@ -20,12 +21,17 @@ from estimax.families.base import (
     response,
 )
 from estimax.model.model import Model
+from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval, Parameter
 
 
 @remembered
 def from_distribution(
-    distribution: Callable[..., Any], /, *, observed: Observed = True, **arguments: Any
+    distribution: Callable[..., dist.Distribution],
+    /,
+    *,
+    observed: Observed = True,
+    **arguments: Parameter | npt.ArrayLike | None,
 ) -> Model:
     """A model whose parameters are the arguments of a NumPyro distribution.
 
@@ -41,9 +47,8 @@ def from_distribution(
     """
     if isinstance(distribution, dist.Distribution) or not callable(distribution):
         raise ModelError("Pass the distribution's class, such as dist.Gumbel, without calling it.")
-    signature = inspect.signature(
-        distribution.__init__ if inspect.isclass(distribution) else distribution
-    ).parameters
+    maker = distribution.__init__ if inspect.isclass(distribution) else distribution
+    signature = inspect.signature(maker).parameters
     names = [name for name in signature if name not in ("self", "validate_args")]
     for name in arguments:
         if name not in names:
@@ -52,8 +57,9 @@ def from_distribution(
     kinds: Kinds = {}
     for name in names:
         default = signature[name].default
-        if isinstance(arguments.get(name), Parameter):
-            kinds[name] = arguments.pop(name)
+        if isinstance(given := arguments.get(name), Parameter):
+            kinds[name] = given
+            del arguments[name]
         elif name not in arguments and (
             default is inspect.Parameter.empty or (name in known and default is not None)
         ):
@@ -66,7 +72,7 @@ def from_distribution(
             "as probs=ex.Interval(0, 1)."
         )
 
-    def build(p: Any, data: Any) -> Any:
+    def build(p: Namespace, data: Data) -> dist.Distribution:
         constants = {name: number_or_column(value, data) for name, value in arguments.items()}
         return distribution(**constants, **{name: p[name] for name in kinds})
 
@@ -78,17 +84,12 @@ def _from_moment(kind: Parameter, name: str, observed: Observed) -> Parameter:
     return changed(kind, init=lambda data: moment(response(observed, data)))
 
 
-def _kind(name: str, constraint: Any) -> Parameter:
-    if (
-        constraint is None
-        or constraints.is_dependent(constraint)
-        or constraint.is_discrete
-        or constraint.event_dim
-    ):
+def _kind(name: str, constraint: constraints.Constraint) -> Parameter:
+    known = constraint is not None and not constraints.is_dependent(constraint)
+    if not known or constraint.is_discrete or constraint.event_dim:
         raise ModelError(
             f"The argument {name!r} is not a continuous scalar with a known range. Give it a "
             f"value, or a kind such as {name}=ex.Positive(shape=3)."
         )
-    return Interval(
-        getattr(constraint, "lower_bound", -np.inf), getattr(constraint, "upper_bound", np.inf)
-    )
+    low = getattr(constraint, "lower_bound", -np.inf)
+    return Interval(low, getattr(constraint, "upper_bound", np.inf))

@@ -7,19 +7,24 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-
 from estimax.data import columns
 from estimax.data.layout import View
 from estimax.errors import DataError, ModelError, listed
+from estimax.simulate.simulation import sampler
+from estimax.types import Data
+from jax import Array
+from jax.typing import ArrayLike
+from numpyro.distributions import Distribution
+
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter
 from estimax.model.task import Request, bind, unshaped
-from estimax.simulate.simulation import sampler
 
 type Observed = str | bool
 type Kinds = dict[str, Parameter]
+type Density = Callable[[Namespace, Data], Distribution | Array]
+type Start = Callable[[Array], tuple[ArrayLike, ...]]  # from the observed values, for each kind
 
 _MOST_REMEMBERED = 32  # models for each function; the oldest goes first, with its compiled code
 
@@ -29,15 +34,15 @@ class Centre(NamedTuple):
 
     kinds: Kinds  # the mean first
     replaces: tuple[str, ...]
-    convert: Callable[[Any], dict[str, Array]]
+    convert: Callable[[Namespace], dict[str, Array]]
 
 
 class BuiltIn(NamedTuple):
     """A prior that is part of a model's structure, as that of a random effect is."""
 
-    prior: Callable[[Any], Any]
+    prior: Callable[[Namespace], Distribution]
 
-    def __call__(self, p: Any) -> Any:
+    def __call__(self, p: Namespace) -> Distribution:
         return self.prior(p)
 
 
@@ -45,14 +50,14 @@ class Family(Model):
     """A model that may transform its data on the host, and knows how a regression enters it."""
 
     centre: Centre | None
-    _prepare: Callable[[Any], Any] | None
+    _prepare: Callable[[Data], Data] | None
 
     def __init__(
         self,
-        log_density: Callable[..., Any],
+        log_density: Density,
         params: Mapping[str, Parameter],
         *,
-        prepare: Callable[[Any], Any] | None = None,
+        prepare: Callable[[Data], Data] | None = None,
         centre: Centre | None = None,
         inner: Model | None = None,
         is_unbounded: Callable[[np.ndarray], bool] | None = None,
@@ -61,7 +66,7 @@ class Family(Model):
         super().__init__(log_density, params, **options)
         vars(self).update(centre=centre, inner=inner, is_unbounded=is_unbounded, _prepare=prepare)
 
-    def prepare(self, data: Any) -> Any:
+    def prepare(self, data: Data) -> Data:
         return data if self._prepare is None else self._prepare(data)
 
     def replace(self, **changes: Any) -> Model:
@@ -94,7 +99,7 @@ def remembered[**P, T](build: Callable[P, T]) -> Callable[P, T]:
     return recall
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(value: object) -> Hashable:
     if isinstance(value, Mapping):
         return dict, *((name, _frozen(value[name])) for name in value)
     if isinstance(value, np.ndarray):
@@ -104,19 +109,19 @@ def _frozen(value: Any) -> Any:
     return type(value), value
 
 
-def response(observed: Any, data: Any) -> Array:
+def response(observed: Observed | None, data: Data) -> Array:
     return data if observed is True else data[observed]
 
 
-def with_response(observed: Any, data: Any, values: Array) -> Any:
+def with_response(observed: Observed | None, data: Data, values: Array) -> Data:
     """`data` as a model with this `observed` would see it, if it had observed `values`."""
     if observed is True:
         return values
-    names = tuple(dict.fromkeys([*data, observed]))
+    names = tuple(dict.fromkeys([*data, str(observed)]))
     return View(names, lambda name: values if name == observed else data[name])
 
 
-def number_or_column(value: Any, data: Any) -> Any:
+def number_or_column(value: object, data: Data) -> Data:
     if not isinstance(value, str):
         return value
     if not isinstance(data, Mapping):
@@ -127,38 +132,33 @@ def number_or_column(value: Any, data: Any) -> Any:
     return data[value]
 
 
-def changed(kind: Parameter, **attributes: Any) -> Parameter:
+def changed(kind: Parameter, **attributes: object) -> Parameter:
     kind = copy.copy(kind)
     vars(kind).update(attributes)
     return kind
 
 
-def started_on(kinds: Mapping[str, Parameter], select: Callable[[Any], Any]) -> Kinds:
+def started_on(kinds: Mapping[str, Parameter], select: Callable[[Data], Data]) -> Kinds:
     """`kinds`, with each start that reads the data reading `select(data)` instead."""
 
     def moved(kind: Parameter) -> Parameter:
-        if not callable(kind.init):
-            return kind
-        return changed(kind, init=lambda data: kind.init(select(data)))
+        init = kind.init
+        return changed(kind, init=lambda data: init(select(data))) if callable(init) else kind
 
     return {name: moved(kinds[name]) for name in kinds}
 
 
-def started_by(kinds: Kinds, start: Callable[[Array], tuple[Any, ...]], observed: Any) -> Kinds:
+def started_by(kinds: Kinds, start: Start, observed: Observed | None) -> Kinds:
     """`kinds`, each starting from its place in `start(observed values)`."""
 
-    def entry(place: int) -> Callable[[Any], Any]:
+    def entry(place: int) -> Callable[[Data], ArrayLike]:
         return lambda data: start(jnp.asarray(response(observed, data), float))[place]
 
     return {name: changed(kinds[name], init=entry(i)) for i, name in enumerate(kinds)}
 
 
 def family(
-    distribution: Callable[[Any, Any], Any],
-    kinds: Kinds,
-    start: Callable[[Array], tuple[Any, ...]],
-    observed: Observed,
-    **options: Any,
+    distribution: Density, kinds: Kinds, start: Start, observed: Observed, **options: Any
 ) -> Family:
     if observed is not True and not (isinstance(observed, str) and observed):
         raise ModelError(f"observed must be True or a column's name, not {observed!r}.")
@@ -175,7 +175,7 @@ def require_distribution(model: Model, purpose: str) -> None:
         )
 
 
-def built_on(model: Model, log_density: Callable[..., Any], **changes: Any) -> Family:
+def built_on(model: Model, log_density: Density, **changes: Any) -> Family:
     """A model that is like `model` in whatever `changes` leaves out."""
     like: dict[str, Any] = {
         "params": model.params,
@@ -198,7 +198,7 @@ def united(*groups: Mapping[str, Parameter]) -> Kinds:
     return kinds
 
 
-def extended_by(p: Namespace, values: Mapping[str, Any]) -> Namespace:
+def extended_by(p: Namespace, values: Mapping[str, Array]) -> Namespace:
     return Namespace({**vars(p), **values})
 
 
@@ -207,7 +207,7 @@ def predictor_of(name: str) -> str:
     return f"<{name}>"
 
 
-def drawn(model: Model, key: Array, p: Namespace, data: Any) -> Any:
+def drawn(model: Model, key: Array, p: Namespace, data: Data) -> Data:
     """The random part of `data`, drawn afresh by a model that sits inside another."""
     raws, request = columns.split(data), Request()
     layout = model.layout(raws, lambda _: False)

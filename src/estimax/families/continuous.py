@@ -4,21 +4,23 @@ Each takes `observed`: `True` if the data are one array, or the name of a table'
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from estimax.errors import check_count
+from estimax.types import Data
 from jax import Array
 from jax.scipy.special import gammaln
 
-from estimax.errors import check_count
 from estimax.families import densities
 from estimax.families.base import Centre, Kinds, Observed, family, remembered, started_by
 from estimax.model.model import Model
+from estimax.model.namespace import Namespace
 from estimax.model.parameters import Covariance, Interval, Positive, Real
 
-_UNCHECKED: dict[str, Any] = {"validate_args": False}  # the model makes these checks itself
+_UNCHECKED = {"validate_args": False}  # the model makes these checks itself
 
 
 def _location_scale() -> Kinds:
@@ -29,21 +31,21 @@ def _moments(y: Array) -> tuple[Array, Array]:
     return jnp.mean(y), jnp.std(y)
 
 
-def _by_mean(name: str, convert: Any, observed: Observed) -> Centre:
+def _by_mean(name: str, convert: Callable[[Namespace], Array], observed: Observed) -> Centre:
     kinds = started_by({"mean": Positive()}, _moments, observed)
     return Centre(kinds, (name,), lambda p: {name: convert(p)})
 
 
-def _normal(p: Any, _: Any) -> Any:
+def _normal(p: Namespace, _: Data) -> dist.Distribution:
     return dist.Normal(p.loc, p.scale, **_UNCHECKED)
 
 
-def _multivariate_normal(p: Any, _: Any) -> Any:
+def _multivariate_normal(p: Namespace, _: Data) -> dist.Distribution:
     return densities.MultivariateNormal(p.mean, p.cov, **_UNCHECKED)
 
 
 def _is_collinear(y: np.ndarray) -> bool:
-    """To the digits of a covariance. A search would find nothing there but rounding."""
+    """Whether the sample covariance is singular to double precision, so that no MLE exists."""
     centred = y - y[0]
     centred -= centred.mean(axis=0)
     lengths = np.linalg.norm(centred, axis=0)
@@ -86,7 +88,7 @@ def student_t(*, observed: Observed = True) -> Model:
     If the tails are no heavier than a normal's, `df` has no finite optimum, and the fit says so.
     """
 
-    def start(y: Array) -> tuple[Any, ...]:
+    def start(y: Array) -> tuple[Array, Array, float]:
         loc, scale = _moments(y)
         for _ in range(8):  # Cauchy reweighting, which finds the core without the cost of a sort
             weights = 1 / (1 + ((y - loc) / scale) ** 2)
@@ -114,10 +116,7 @@ def laplace(*, observed: Observed = True) -> Model:
         return middle, jnp.mean(jnp.abs(y - middle))
 
     return family(
-        lambda p, _: dist.Laplace(p.loc, p.scale, **_UNCHECKED),
-        _location_scale(),
-        start,
-        observed,
+        lambda p, _: dist.Laplace(p.loc, p.scale, **_UNCHECKED), _location_scale(), start, observed
     )
 
 

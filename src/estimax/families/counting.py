@@ -6,13 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from estimax.errors import DataError, ModelError
+from estimax.types import Data
 from jax import Array
 from jax.scipy.special import gammaln
-from numpyro.distributions import constraints
+from numpyro.distributions import Distribution, constraints
 
-from estimax.errors import DataError, ModelError
 from estimax.families import densities, mixtures, tails
 from estimax.families.base import (
+    Density,
     Family,
     changed,
     remembered,
@@ -32,7 +34,7 @@ _STAND_INS = 256  # values drawn from a histogram, from which the parameters sta
 class Extended(Family):
     """`intensity(p, data)` is a mixture whose weights are the `yields`."""
 
-    intensity: Callable[[Namespace, Any], mixtures.Mixed]
+    intensity: Callable[[Namespace, Data], mixtures.Mixed]
     yields: tuple[str, ...]
     inner: Model  # of one event
 
@@ -60,15 +62,15 @@ def extended(components: Model | Mapping[str, Model], *, shared: Sequence[str] =
     options = mixtures.common_options(scopes)
     events, names = options["observed"], tuple(scopes.outer(part, "yield") for part in components)
 
-    def intensity(p: Namespace, data: Any) -> mixtures.Mixed:
+    def intensity(p: Namespace, data: Data) -> mixtures.Mixed:
         yields = jnp.stack([p[name] for name in names])
         return mixtures.Mixed(yields, mixtures.component_distributions(scopes, p, data))
 
-    def log_density(p: Namespace, data: Any) -> Array:
+    def log_density(p: Namespace, data: Data) -> Array:
         found = intensity(p, data)
         return jnp.sum(found.log_prob(response(events, data))) - jnp.sum(found.weights)
 
-    def one_event(p: Namespace, data: Any) -> mixtures.Mixed:
+    def one_event(p: Namespace, data: Data) -> mixtures.Mixed:
         found = intensity(p, data)
         return mixtures.Mixed(found.weights / jnp.sum(found.weights), found.components)
 
@@ -101,7 +103,7 @@ def binned(model: Model, edges: Sequence[float]) -> Model:
     inner = model.inner if isinstance(model, Extended) else model
     observed = inner.observed
 
-    def log_chances(distribution: Any, data: Any) -> Array:
+    def log_chances(distribution: Distribution, data: Data) -> Array:
         if response(observed, data).shape != (len(ends) - 1,):
             raise DataError(
                 f"The data must be the counts in the {len(ends) - 1} bins, but they have shape "
@@ -111,7 +113,7 @@ def binned(model: Model, edges: Sequence[float]) -> Model:
             raise ModelError("To fit counts of discrete values, pass them as frequency_weights=.")
         return tails.log_bins(distribution, ends)
 
-    def stand_ins(data: Any) -> Any:
+    def stand_ins(data: Data) -> Data:
         finite = ends[np.isfinite(ends)]
         shares = jnp.cumsum(jnp.pad(response(observed, data), (1, 0)))
         levels = (np.arange(_STAND_INS) + 0.5) / _STAND_INS * shares[-1]
@@ -120,7 +122,7 @@ def binned(model: Model, edges: Sequence[float]) -> Model:
 
     kinds = started_on(model.params, stand_ins)
 
-    def built(log_density: Callable[..., Any], **options: Any) -> Model:
+    def built(log_density: Density, **options: Any) -> Model:
         found = Binned(
             log_density, kinds, priors=model.priors, inner=inner, independent=False, **options
         )
@@ -129,22 +131,22 @@ def binned(model: Model, edges: Sequence[float]) -> Model:
 
     if isinstance(model, Extended):
 
-        def expected(p: Namespace, data: Any) -> Any:
+        def expected(p: Namespace, data: Data) -> densities.Poisson:
             found = model.intensity(p, data)
             logs = found.weighted([log_chances(each, data) for each in found.components])
             log_mean = tails.log_sum(logs)
             return densities.Poisson(jnp.exp(log_mean), log_mean)
 
-        def share(data: Any) -> Array:
+        def share(data: Data) -> Array:
             return jnp.sum(response(observed, data)) / len(model.yields)
 
         kinds |= {name: changed(kinds[name], init=share) for name in model.yields}
         return built(expected, observed=observed)
 
-    def conditional(p: Namespace, data: Any) -> Array:
+    def conditional(p: Namespace, data: Data) -> Array:
         return jax.nn.log_softmax(log_chances(model.log_density(p, data), data))
 
-    def log_density(p: Namespace, data: Any) -> Array:
+    def log_density(p: Namespace, data: Data) -> Array:
         counts, logs = response(observed, data), conditional(p, data)
         whole = constraints.nonnegative_integer(counts)
         total = jnp.sum(counts * whole)
@@ -152,7 +154,7 @@ def binned(model: Model, edges: Sequence[float]) -> Model:
         terms = densities.Poisson(total * jnp.exp(logs), logs).log_prob(counts)
         return jnp.where(whole, terms, -np.inf) + (gammaln(total + 1) + total) / len(counts)
 
-    def simulate(key: Array, p: Namespace, data: Any) -> Any:
+    def simulate(key: Array, p: Namespace, data: Data) -> Data:
         total = jnp.sum(response(observed, data))
         counts = jax.random.multinomial(key, total, jnp.exp(conditional(p, data)))
         return counts if observed is True else {observed: counts}

@@ -1,28 +1,32 @@
 """The distributions that NumPyro lacks, or has in a form that is wrong at a limit or slow."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from estimax.errors import DataError
+from estimax.model.gamma import SHIFT, polynomial, stirling_tail
+from estimax.solve.linalg import SMALL_MATRIX, eliminate
 from jax import Array
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 from scipy.special import zeta
 
-from estimax.errors import DataError
-from estimax.model.gamma import SHIFT, polynomial, stirling_tail
 from estimax.simulate.samplers import draw
-from estimax.solve.linalg import SMALL_MATRIX, eliminate
 
+_SERIES_BELOW = 0.01  # nearer to zero than this, a ratio is taken from its Taylor series
 _MOST_UNROLLED = 4  # a few columns vectorise far better one by one than as a thin matrix
 
 
-def _over_argument(function: Any, coefficients: list[float], t: Array) -> Array:
+def _over_argument(
+    function: Callable[[Array], Array], coefficients: list[float], t: Array
+) -> Array:
     """`function(t) / t`, with every derivative right at zero."""
-    small = jnp.abs(t) < 0.01
+    small = jnp.abs(t) < _SERIES_BELOW
     far = jnp.where(small, 1, t)
     return jnp.where(small, polynomial(coefficients, jnp.where(small, t, 0)), function(far) / far)
 
@@ -35,7 +39,7 @@ def expm1_ratio(t: Array) -> Array:
     return _over_argument(jnp.expm1, [1 / math.factorial(k + 1) for k in range(8)], t)
 
 
-def log_rising(y: Any, alpha: Array) -> Array:
+def log_rising(y: Array | float, alpha: Array) -> Array:
     """log(Γ(r + y) / (Γ(r) r^y)) for r = 1 / alpha. Unlike two `gammaln`, it is exact at 0."""
     shifted = alpha / (1 + SHIFT * alpha)
     between = math.prod(1 + y * (alpha / (1 + j * alpha)) for j in range(SHIFT))
@@ -45,8 +49,8 @@ def log_rising(y: Any, alpha: Array) -> Array:
     return stirling + y * jnp.log1p(SHIFT * alpha) - jnp.log(between)
 
 
-def _times(count: Any, log: Array) -> Array:
-    """What never happened costs nothing, even if it is impossible."""
+def _times(count: Array, log: Array) -> Array:
+    """`count * log`, with 0 * -inf = 0: an impossible outcome that never occurred costs nothing."""
     return count * jnp.where(count == 0, 0, log)
 
 
@@ -67,10 +71,10 @@ class Binomial(Plain):
     pytree_data_fields = ("total_count", "log_yes", "log_no")
 
     @constraints.dependent_property(is_discrete=True, event_dim=0)
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         return constraints.integer_interval(0, self.total_count)
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         n = jnp.asarray(self.total_count, float)
         ways = gammaln(n + 1) - gammaln(value + 1.0) - gammaln(n - value + 1)
         found = ways + _times(value, self.log_yes) + _times(n - value, self.log_no)
@@ -98,23 +102,23 @@ class Binomial(Plain):
 class Bernoulli(dist.BernoulliProbs):
     """From the logarithms of both chances, like `Binomial`."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {"probs": constraints.dependent}
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {"probs": constraints.dependent}
     pytree_data_fields = ("log_yes", "log_no")
 
     def __init__(self, log_yes: Array, log_no: Array) -> None:
         super().__init__(jnp.exp(log_yes), validate_args=False)
         self.log_yes, self.log_no = log_yes, log_no
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         return jnp.where(value == 1, self.log_yes, self.log_no)
 
 
 class Categorical(dist.CategoricalLogits):
     """From normalised logits. A comparison is quicker to differentiate than an index."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {"logits": constraints.dependent}
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {"logits": constraints.dependent}
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         logits = jnp.moveaxis(self.logits, -1, 0)
         return sum(jnp.where(value == i, logit, 0) for i, logit in enumerate(logits))  # type: ignore[return-value]
 
@@ -128,11 +132,11 @@ class Poisson(dist.Poisson):
         super().__init__(rate, validate_args=False)
         self.log_rate = log_rate
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         return _counted(value, self.rate, self.log_rate) - self.rate
 
 
-def _counted(y: Any, mean: Array, log_mean: Array | None) -> Array:
+def _counted(y: Array, mean: Array, log_mean: Array | None) -> Array:
     """log(mean^y / y!)"""
     if log_mean is None:
         log_mean = jnp.where(mean == 0, -np.inf, jnp.log(jnp.where(mean == 0, 1, mean)))
@@ -143,13 +147,13 @@ class NegativeBinomial(Plain):
     """With variance `rate + dispersion * rate**2`. At a dispersion of 0 it is the Poisson."""
 
     pytree_data_fields = ("rate", "dispersion", "log_rate")
-    arg_constraints: ClassVar[dict[str, Any]] = {
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {
         "rate": constraints.nonnegative,
         "dispersion": constraints.nonnegative,
     }
     support = constraints.nonnegative_integer
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         excess = self.dispersion * self.rate
         decay = (value * excess + self.rate) * log1p_ratio(excess)
         counted = _counted(value, self.rate, self.log_rate)
@@ -173,14 +177,14 @@ class NegativeBinomial(Plain):
 class StudentT(dist.StudentT):
     """NumPyro's loses its digits as `df` grows, and then shows maxima that are only rounding."""
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         z = (value - self.loc) / self.scale
         constant = log_rising(0.5, 2 / self.df) - jnp.log(self.scale) - math.log(2 * math.pi) / 2
         return constant - (self.df + 1) / 2 * jnp.log1p(z * z / self.df)
 
 
 class MultivariateNormal(dist.MultivariateNormal):
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         if jnp.shape(value)[-1:] != self.event_shape:  # NumPyro would broadcast one column
             raise DataError(
                 f"The observed values have shape {jnp.shape(value)}, but this family needs a row "
@@ -203,14 +207,14 @@ class MultivariateNormal(dist.MultivariateNormal):
 class Beta(dist.Beta):
     support = constraints.open_interval(0.0, 1.0)
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         a, b = self.concentration1, self.concentration0
         constant = gammaln(a + b) - gammaln(a) - gammaln(b)
         return constant + (a - 1) * jnp.log(value) + (b - 1) * jnp.log1p(-value)
 
 
 class Weibull(dist.Weibull):
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         log_value = jnp.log(value)
         z = self.concentration * (log_value - jnp.log(self.scale))
         return jnp.log(self.concentration) - log_value + z - jnp.exp(z)
@@ -220,28 +224,28 @@ class ExtremeValue(Plain):
     """The generalised extreme value distribution, smooth through Gumbel's at `xi` = 0."""
 
     pytree_data_fields = ("loc", "scale", "xi")
-    arg_constraints: ClassVar[dict[str, Any]] = {"scale": constraints.positive}
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {"scale": constraints.positive}
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         end = self.loc - self.scale / jnp.where(self.xi == 0, 1, self.xi)
         low, high = jnp.where(self.xi > 0, end, -np.inf), jnp.where(self.xi < 0, end, np.inf)
         return constraints.open_interval(low, high)
 
-    def gumbel(self, value: Any) -> Array:
+    def gumbel(self, value: Array) -> Array:
         """The standard Gumbel variate at the same quantile, for a value inside the support."""
         z = (value - self.loc) / self.scale
         return z * log1p_ratio(jnp.where(self.xi * z > -1, self.xi * z, 0))
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         g = self.gumbel(value)
         found = -jnp.log(self.scale) - (1 + self.xi) * g - jnp.exp(-g)
         return jnp.where(self.support(value), found, -np.inf)
 
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: Array) -> Array:
         return jnp.where(self.support(value), jnp.exp(-jnp.exp(-self.gumbel(value))), self.xi < 0)
 
-    def icdf(self, q: Any) -> Array:
+    def icdf(self, q: Array) -> Array:
         return self._from_gumbel(-jnp.log(-jnp.log(q)))
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:

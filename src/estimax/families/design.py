@@ -6,20 +6,24 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
+from estimax.data import columns
+from estimax.data.columns import ARRAY, Column, Labels
+from estimax.errors import DataError, ModelError, check_count, listed, optional, unknown
+from estimax.types import Data
 from jax import Array
 
-from estimax.data import columns
-from estimax.data.columns import ARRAY, Column
-from estimax.errors import DataError, ModelError, check_count, listed, optional, unknown
+if TYPE_CHECKING:
+    from formulaic import Formula, ModelMatrix, ModelSpec
+    from pandas import Categorical, DataFrame
 
 type Predictors = str | Sequence[str] | int
 
 
-def raw_columns(data: Any) -> dict[str, Any]:
+def raw_columns(data: Data) -> dict[str, Data]:
     """A table's columns by name, still unread."""
     raws = {name: raw for name, raw in columns.split(data).items() if name != ARRAY}
     if not raws:
@@ -27,13 +31,13 @@ def raw_columns(data: Any) -> dict[str, Any]:
     return raws
 
 
-def column(name: str, raws: Mapping[str, Any]) -> Column:
+def column(name: str, raws: Mapping[str, Data]) -> Column:
     if name not in raws:
         raise unknown("column", name, raws)
     return columns.read(name, raws[name])
 
 
-def labels_in(found: Column) -> tuple[Any, ...]:
+def labels_in(found: Column) -> Labels:
     """The labels that occur in a column, which may be plain numbers. An order is kept."""
     values = np.asarray(found.values, float)
     values = values[~np.isnan(values)]
@@ -43,11 +47,11 @@ def labels_in(found: Column) -> tuple[Any, ...]:
     return tuple(label for label in _in_order(found.labels) if label in labels)
 
 
-def _in_order(labels: tuple[Any, ...]) -> tuple[Any, ...]:
+def _in_order(labels: Labels) -> Labels:
     return labels.declared if isinstance(labels, columns.Reordered) else labels
 
 
-def coded(name: str, raw: Any, labels: tuple[Any, ...]) -> Column:
+def coded(name: str, raw: Data, labels: Labels) -> Column:
     """Classes as codes. Numbers stand for themselves if the labels are numbers, else for codes."""
     found = columns.read(name, raw)
     if labels and (found.labels is not None or not isinstance(labels[0], str)):
@@ -64,10 +68,10 @@ class Design:
     matrix: str | None = None  # the column that holds all the predictors, if one does
     response: str | None = None
     state: bytes = b""  # what the formula learnt from its table: levels, centres, knots
-    spec: Any = field(default=None, compare=False)
-    response_spec: Any = field(default=None, compare=False)
+    spec: ModelSpec | None = field(default=None, compare=False)
+    response_spec: ModelSpec | None = field(default=None, compare=False)
 
-    def values(self, data: Any) -> Array:
+    def values(self, data: Data) -> Array:
         if self.matrix is None:
             return jnp.stack([data[name] for name in self.names], axis=-1)
         found = data[self.matrix]
@@ -78,7 +82,7 @@ class Design:
             )
         return found
 
-    def added(self, raws: Mapping[str, Any]) -> dict[str, Any]:
+    def added(self, raws: Mapping[str, Data]) -> dict[str, Data]:
         """The columns that the formula makes. Simulated data may hold those and no others."""
         made = {}
         wanted = self.spec is not None and self.names
@@ -90,7 +94,7 @@ class Design:
         return made
 
 
-def design_for(predictors: Predictors, data: Any, intercept: bool = True) -> Design:
+def design_for(predictors: Predictors, data: Data, intercept: bool = True) -> Design:
     if isinstance(predictors, str):
         return _from_formula(predictors, data, intercept)
     if np.ndim(predictors) == 0:
@@ -99,7 +103,7 @@ def design_for(predictors: Predictors, data: Any, intercept: bool = True) -> Des
     return Design(tuple(map(str, predictors)), intercept)  # type: ignore[arg-type]
 
 
-def _from_formula(text: str, data: Any, intercept: bool) -> Design:
+def _from_formula(text: str, data: Data, intercept: bool) -> Design:
     formulaic = optional("formulaic", "formula")
     if data is None:
         raise ModelError(
@@ -131,12 +135,11 @@ def _from_formula(text: str, data: Any, intercept: bool) -> Design:
     learnt = [(each.transform_state, each.encoder_state) for each in (spec, response_spec) if each]
     state = pickle.dumps((text, learnt))
     matrix = f"~ {right}"  # two models that meet in one table must not share a name
-    return Design(
-        names[has_intercept:], has_intercept, matrix, response, state, spec, response_spec
-    )
+    names = names[has_intercept:]
+    return Design(names, has_intercept, matrix, response, state, spec, response_spec)
 
 
-def _learn(formula: Any, raws: Mapping[str, Any]) -> Any:
+def _learn(formula: Formula, raws: Mapping[str, Data]) -> ModelSpec:
     # Names that are not columns, such as `np` or `Treatment`, are formulaic's to resolve.
     text = str(formula)
     used = {str(name) for name in formula.required_variables} | {n for n in raws if n in text}
@@ -158,14 +161,14 @@ def _refuse_spoilt_numbers(name: str, found: Column) -> None:
         raise DataError(f"{columns.refuse_text(name, found)} {advice}")
 
 
-def _needs(spec: Any, raws: Mapping[str, Any]) -> set[str]:
+def _needs(spec: ModelSpec, raws: Mapping[str, Data]) -> set[str]:
     """The columns of a formula. formulaic cuts a name at its first dot, and overlooks `Q("a")`."""
     quoted = set(re.findall(r"""\bQ\(['"](.+?)['"]\)""", str(spec.formula)))
     used = spec.variables_by_source.get("data", ())
     return quoted | {str(each if each in raws else each.root) for each in used}
 
 
-def _evaluate(spec: Any, raws: Mapping[str, Any]) -> np.ndarray:
+def _evaluate(spec: ModelSpec, raws: Mapping[str, Data]) -> np.ndarray:
     """The matrix, with NaN in each row that has a gap; formulaic would code a gap as a level."""
     read, complete = _read(_needs(spec, raws), raws)
     found = np.asarray(_apply(spec, _frame(read, complete), raws), float)
@@ -176,7 +179,7 @@ def _evaluate(spec: Any, raws: Mapping[str, Any]) -> np.ndarray:
     return matrix
 
 
-def _apply(formula: Any, frame: Any, raws: Mapping[str, Any]) -> Any:
+def _apply(formula: Formula | ModelSpec, frame: DataFrame, raws: Mapping[str, Data]) -> ModelMatrix:
     errors = optional("formulaic", "formula").errors
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
@@ -193,7 +196,7 @@ def _apply(formula: Any, frame: Any, raws: Mapping[str, Any]) -> Any:
         ) from None
 
 
-def _read(names: Iterable[str], raws: Mapping[str, Any]) -> tuple[dict[str, Column], np.ndarray]:
+def _read(names: Iterable[str], raws: Mapping[str, Data]) -> tuple[dict[str, Column], np.ndarray]:
     """The named columns, and which rows have a value in each."""
     found = {str(name): column(name, raws) for name in sorted(names)}
     shapes = {each.values.shape for each in found.values()}
@@ -206,13 +209,13 @@ def _read(names: Iterable[str], raws: Mapping[str, Any]) -> tuple[dict[str, Colu
     return found, complete
 
 
-def _frame(found: Mapping[str, Column], kept: np.ndarray) -> Any:
+def _frame(found: Mapping[str, Column], kept: np.ndarray) -> DataFrame:
     """Those rows as a pandas frame, whose categories are the labels that occur in them."""
     pandas = optional("pandas", "formula")
     if not kept.any():
         raise DataError(f"No row has a value in each of the columns {listed(found)}.")
 
-    def series(each: Column) -> Any:
+    def series(each: Column) -> np.ndarray | Categorical:
         values = np.asarray(each.values) if kept.all() else np.asarray(each.values)[kept]
         if each.labels is None:
             return values

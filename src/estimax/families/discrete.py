@@ -3,16 +3,17 @@
 Each takes `observed`: `True` if the data are one array, or the name of a table's column.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-
 from estimax.data import columns
 from estimax.errors import ModelError, check_count
+from estimax.types import Data
+from jax import Array
+from numpyro.distributions import Distribution
+
 from estimax.families import densities
 from estimax.families.base import (
     Family,
@@ -63,10 +64,10 @@ def binomial(trials: int | str, *, observed: Observed | None = None) -> Model:
     if observed is None:
         observed = "y" if isinstance(trials, str) else True
 
-    def distribution(p: Namespace, data: Any) -> Any:
+    def distribution(p: Namespace, data: Data) -> Distribution:
         return densities.Binomial(number_or_column(trials, data), *log_chances(p, "probability"))
 
-    def start(data: Any) -> Array:
+    def start(data: Data) -> Array:
         return jnp.mean(response(observed, data)) / jnp.mean(1.0 * number_or_column(trials, data))
 
     kinds = {"probability": Interval(0, 1, init=start)}
@@ -74,19 +75,20 @@ def binomial(trials: int | str, *, observed: Observed | None = None) -> Model:
 
 
 @remembered
-def categorical(classes: int | Sequence[Any], *, observed: Observed = True) -> Model:
+def categorical(classes: int | Sequence[Hashable], *, observed: Observed = True) -> Model:
     """One of several classes, whose counts are `scipy.stats.multinomial(n, probabilities)`.
 
     Args:
         classes: How many there are, if the data are codes from 0 up; or their labels, in order.
         observed: `True` for the data array, or the name of a column.
     """
-    labels = () if np.ndim(classes) == 0 else tuple(dict.fromkeys(np.asarray(classes).tolist()))
+    given = np.asarray(classes)
+    labels = tuple(dict.fromkeys(given.tolist())) if given.ndim else ()
     k = check_count("The number of classes", len(labels) or classes, 2)
-    if labels and len(labels) != np.size(classes):
+    if labels and len(labels) != given.size:
         raise ModelError(f"The labels of the classes must differ, but they are {classes}.")
 
-    def distribution(p: Namespace, _: Any) -> Any:
+    def distribution(p: Namespace, _: Data) -> Distribution:
         logits = vars(p).get(predictor_of("probabilities"))
         logs = jnp.log(p.probabilities) if logits is None else jax.nn.log_softmax(logits)
         return densities.Categorical(logs, validate_args=False)
@@ -95,7 +97,7 @@ def categorical(classes: int | Sequence[Any], *, observed: Observed = True) -> M
         counts = jnp.stack([jnp.maximum(jnp.sum(y == i), 0.5) for i in range(k)])
         return (counts / jnp.sum(counts),)
 
-    def prepare(data: Any) -> Any:
+    def prepare(data: Data) -> Data:
         if observed is True:
             return coded(columns.ARRAY, data, labels)
         raws = raw_columns(data)
@@ -124,7 +126,7 @@ def negative_binomial(*, observed: Observed = True) -> Model:
     more than a Poisson's give a dispersion of 0, and the status `AT_BOUNDARY`.
     """
 
-    def distribution(p: Namespace, _: Any) -> Any:
+    def distribution(p: Namespace, _: Data) -> Distribution:
         return densities.NegativeBinomial(p.mean, p.dispersion, vars(p).get(predictor_of("mean")))
 
     def start(y: Array) -> tuple[Array, Array]:

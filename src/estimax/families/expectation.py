@@ -1,40 +1,44 @@
 """Mixtures by expectation-maximisation: restarts, ordered labels and the final verdict."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-
 from estimax.environment import is_traced, lenient
 from estimax.errors import DataError, ModelError, check_count, warn
-from estimax.estimate.engine import Settings, maximise, raise_for_data
-from estimax.families import gaussians
-from estimax.families.mixtures import Mixture
 from estimax.families.steps import Numerical, Step, log_parts
 from estimax.information.design import check_values
-from estimax.model import diagnose
-from estimax.model.batches import make_task
 from estimax.model.independence import require_independent
-from estimax.model.model import Model
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
-from estimax.model.task import Request, Task, alone
 from estimax.parallel.chunks import progress_bar
 from estimax.parallel.kernels import kernel_for
 from estimax.results.context import Metadata, Source
 from estimax.results.fit import Fit
-from estimax.simulate.seeds import Seed, as_generator
 from estimax.simulate.simulation import observed_column
 from estimax.solve.status import Reason, is_valid
+from estimax.types import Data
+from jax import Array
+
+from estimax.estimate.engine import Settings, maximise, raise_for_data
+from estimax.families import gaussians
+from estimax.families.mixtures import Mixture
+from estimax.model import diagnose
+from estimax.model.batches import make_task
+from estimax.model.model import Model
+from estimax.model.namespace import Values
+from estimax.model.task import Request, Task, Weights, alone
+from estimax.simulate.seeds import Seed, as_generator
 
 _MOST_FOR_RESTARTS = 10_000  # rows; larger data are sampled until the best start is known
 _MOST_FOR_SUMS = 1000  # parameters; beyond this the Hessian waits until it is asked for
-_LEAP_GROWTH = 4.0
+_LEAP_GROWTH = 4.0  # the factor by which the limit on an extrapolated step grows or shrinks
 _MOST_FINISHED = 3  # runs that may be finished, if the best ones prove to be no maxima
+
+type Stepper = gaussians.Gaussian | Numerical
 
 
 @jax.tree_util.register_pytree_node_class
@@ -48,7 +52,7 @@ class MixtureFit(Fit):
 
     history: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
-    def responsibilities(self, data: Any = None, *, model: Model | None = None) -> np.ndarray:
+    def responsibilities(self, data: Data = None, *, model: Model | None = None) -> np.ndarray:
         """The chance that each row came from each component; by default for the fitted rows."""
         task = self.task_for(model, data)
         check_values(task)
@@ -58,7 +62,7 @@ class MixtureFit(Fit):
             raise DataError(f"No component can give row {row}, so it has no responsibilities.")
         return found
 
-    def classify(self, data: Any = None, *, model: Model | None = None) -> np.ndarray:
+    def classify(self, data: Data = None, *, model: Model | None = None) -> np.ndarray:
         """The likeliest component of each row."""
         return self.responsibilities(data, model=model).argmax(axis=-1)
 
@@ -72,16 +76,16 @@ class Run(NamedTuple):
 @lenient
 def em(
     model: Model,
-    data: Any,
+    data: Data,
     *,
     starts: int = 10,
     seed: Seed = 0,
     steps: int = 300,
     tolerance: float = 1e-7,
-    init: Mapping[str, Any] | None = None,
-    fixed: Mapping[str, Any] | None = None,
+    init: Values | None = None,
+    fixed: Values | None = None,
     missing: str = "raise",
-    frequency_weights: Any = None,
+    frequency_weights: Weights = None,
 ) -> MixtureFit:
     """The maximum likelihood estimate of a mixture, by EM from several starts.
 
@@ -158,11 +162,11 @@ def em(
     return found
 
 
-def stepper(task: Task) -> gaussians.Gaussian | Numerical:
+def stepper(task: Task) -> Stepper:
     return gaussians.Gaussian(task) if gaussians.suits(task) else Numerical(task)
 
 
-def _climb(method: Any, estimate: np.ndarray, steps: int, least_gain: float) -> Run:
+def _climb(method: Stepper, estimate: np.ndarray, steps: int, least_gain: float) -> Run:
     """EM from one start, until it gains too little or a component collapses."""
     history: list[float] = []
     trail, reach = [estimate], _LEAP_GROWTH  # the points since the last leap, and its limit
@@ -184,7 +188,7 @@ def _climb(method: Any, estimate: np.ndarray, steps: int, least_gain: float) -> 
 
 
 def _leap(
-    method: Any, trail: list[np.ndarray], reach: float, least: float
+    method: Stepper, trail: list[np.ndarray], reach: float, least: float
 ) -> tuple[Step | None, float]:
     """A step from where the last two are heading, if that is higher; and the next leap's limit.
 
@@ -213,7 +217,9 @@ def _sampled(task: Task, rng: np.random.Generator) -> Task:
     return alone(objective.with_rows(count), inputs, task)
 
 
-def _starts(task: Task, method: Any, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+def _starts(
+    task: Task, method: Stepper, count: int, rng: np.random.Generator
+) -> Iterator[np.ndarray]:
     objective, model, inputs = task.objective, task.model, task.inputs()
     # Named components play different parts, which their own starts know and a partition does not.
     if task.request.init or getattr(model, "component", None) is None:
@@ -270,16 +276,16 @@ def _maximised(task: Task, estimate: np.ndarray) -> Fit:
 
 def _in_order(task: Task, estimate: np.ndarray) -> np.ndarray:
     """Components by increasing mean; or by their first parameter, if a mean does not exist."""
-    model: Any = task.model
+    model = task.model
+    assert isinstance(model, Mixture)
     if model.component is None or task.objective.space.fixed.any():
         return estimate
     named, own = dict(vars(model.entries.split(estimate))), dict(model.component.entries.shapes)
     stacked = [name for name, values in named.items() if np.shape(values) != own.get(name)]
     keys = named[stacked[min(1, len(stacked) - 1)]].reshape(len(named["weights"]), -1)[:, 0]
     with suppress(NotImplementedError):
-        means = np.asarray(
-            kernel_for(task.objective, _means, "once")(task.inputs() | {GIVEN: estimate})
-        )
+        inputs = task.inputs() | {GIVEN: estimate}
+        means = np.asarray(kernel_for(task.objective, _means, "once")(inputs))
         keys = means if np.isfinite(means).all() and np.ptp(means) > 0 else keys
     order = np.argsort(keys, kind="stable")
     return model.entries.join(named | {name: named[name][order] for name in stacked})

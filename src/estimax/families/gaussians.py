@@ -5,32 +5,37 @@ log-density is linear in the products of u, so their weighted sums are all that 
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-
 from estimax.accelerate import compiled
 from estimax.data.arrays import floats, padded
 from estimax.environment import on_cpu
-from estimax.estimate import kernels
-from estimax.families.continuous import is_gaussian
-from estimax.families.steps import THINNEST, Step
-from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
-from estimax.model.parameters import Covariance, Positive, Real, Simplex
-from estimax.model.task import Task
 from estimax.parallel.chunks import in_chunks
 from estimax.parallel.kernels import kernel_for
 from estimax.results.fit import Optimum
 from estimax.solve import newton
 from estimax.solve.derivatives import expand
 from estimax.solve.linalg import eliminate
+from jax import Array, lax
 
-_BLOCK, _BLOCKS_A_CALL = 256, 256
+from estimax.estimate import kernels
+from estimax.families.continuous import is_gaussian
+from estimax.families.steps import THINNEST, Step
+from estimax.model.namespace import Namespace
+from estimax.model.parameters import Covariance, Positive, Real, Simplex
+from estimax.model.task import Task
+
+type _Sums = tuple[Array, ...]
+type _Statistic = Callable[[Array, Array, Array], _Sums]
+
+_BLOCK, _BLOCKS_A_CALL = 256, 256  # rows that fit in cache, and blocks in one worker's chunk
 _MOST_FUSED = 12  # for matrices up to this size, a fused loop beats the library's product
 
 
@@ -45,7 +50,7 @@ def suits(task: Task) -> bool:
     )
 
 
-def _unpacked(p: Namespace, xp: Any) -> tuple[Any, Any, Any]:
+def _unpacked(p: Namespace, xp: ModuleType) -> tuple[Any, Any, Any]:
     """Weights, means and covariances, with an axis for the dimensions even if there is one."""
     weights, means, spread = vars(p).values()
     cov = xp.reshape(spread**2, (-1, 1, 1)) if means.ndim == 1 else spread
@@ -98,13 +103,15 @@ class Gaussian:
             state, trial = jax.device_get(step(state, inputs[GIVEN], means, whiten, *sums))
         return jax.device_get(kernel_for(objective, _conclude, "once")(state, inputs))
 
-    def _chunk(self, start: int, size: int) -> tuple[Any, Any]:
+    def _chunk(self, start: int, size: int) -> tuple[Array, Array]:
         y, counts = self.y[start : start + size], self.counts[start : start + size]
         blocks = padded(y, size).reshape(-1, _BLOCK, y.shape[1]).swapaxes(1, 2)
         counts = np.pad(counts, (0, size - len(y))).reshape(-1, _BLOCK)
         return jax.device_put((np.ascontiguousarray(blocks), counts))
 
-    def _sums(self, statistic: Any, estimate: np.ndarray) -> tuple[Any, Any, Any, list[Any]]:
+    def _sums(
+        self, statistic: _Statistic, estimate: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[np.ndarray]]:
         model = self.objective.model
         weights, means, cov = _unpacked(model.entries.split(floats(estimate)), np)
         try:
@@ -116,13 +123,15 @@ class Gaussian:
         heights = np.log(weights / weights.sum()) - log_root.sum(axis=1)
         kernel = model.cached(statistic, lambda: compiled(partial(_total, statistic), "often"))
 
-        def one(number: int, _: int) -> Any:
+        def one(number: int, _: int) -> tuple[np.ndarray, ...]:
             return jax.device_get(kernel(heights, means, whiten, self.chunks[number]))
 
         found = in_chunks(one, len(self.chunks), 1)
         return means, root, whiten, [np.sum(each, axis=0) for each in zip(*found, strict=True)]
 
-    def _packed(self, sizes: Any, means: Any, scatter: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _packed(
+        self, sizes: np.ndarray, means: np.ndarray, scatter: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         cov = scatter / sizes[:, None, None]
         cov = scatter.sum(axis=0, keepdims=True) / sizes.sum() if self.pooled else cov
         cov = (cov + cov.swapaxes(1, 2)) / 2
@@ -139,7 +148,9 @@ class Gaussian:
         return bool(thin or (not self.pooled and rows.min() < means.shape[1] + 0.5))
 
 
-def _total(statistic: Any, heights: Array, means: Array, whiten: Array, chunk: Any) -> Any:
+def _total(
+    statistic: _Statistic, heights: Array, means: Array, whiten: Array, chunk: tuple[Array, Array]
+) -> _Sums:
     """The log-likelihood of a chunk, and then its sums of `statistic(u, shares, counts)`."""
     k, d = means.shape
 
@@ -154,7 +165,7 @@ def _total(statistic: Any, heights: Array, means: Array, whiten: Array, chunk: A
         value = jnp.sum(counts * (top + jnp.log(total))[0])
         return value, *statistic(u, (shares / total)[:, None], counts[None, None])
 
-    def add(totals: Any, block: tuple[Array, Array]) -> tuple[Any, None]:
+    def add(totals: _Sums, block: tuple[Array, Array]) -> tuple[_Sums, None]:
         return jax.tree.map(jnp.add, totals, one(*block)), None
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, chunk[0][0], chunk[1][0]))

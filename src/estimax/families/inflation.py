@@ -1,14 +1,13 @@
 """More zeros than a family allows."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from estimax.errors import ModelError
+from estimax.types import Data
 from jax import Array
 from numpyro.distributions import constraints
 
-from estimax.errors import ModelError
 from estimax.families import tails
 from estimax.families.base import (
     built_on,
@@ -21,6 +20,7 @@ from estimax.families.base import (
 )
 from estimax.families.discrete import log_chances
 from estimax.model.model import Model
+from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval
 from estimax.simulate.samplers import draw
 
@@ -29,12 +29,12 @@ class ZeroInflated(tails.Tailed):
     pytree_data_fields = ("base", "log_zero", "log_rest")
 
     @constraints.dependent_property(event_dim=0)
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         low, high = tails.ends(self.base)
         low, high = tails.either("minimum", low, 0), tails.either("maximum", high, 0)
         return tails.span(low, high, self.base.support.is_discrete)
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         found = self.log_rest + tails.guarded_log_prob(self.base, value)
         if self.base.support.is_discrete:
             return jnp.where(value == 0, tails.log_sum([self.log_zero, found]), found)
@@ -72,18 +72,18 @@ def zero_inflated(model: Model) -> Model:
     require_distribution(model, "Zero inflation")
     observed = model.observed
 
-    def distribution(p: Any, data: Any) -> Any:
+    def distribution(p: Namespace, data: Data) -> ZeroInflated:
         base = model.log_density(p, data)
         if base.event_dim:
             raise ModelError("Zero inflation needs a distribution of single numbers.")
         return ZeroInflated(base, *log_chances(p, "zero"))
 
-    def without_zeros(data: Any) -> Any:
+    def without_zeros(data: Data) -> Data:
         y = response(observed, data)
         typical = jnp.sum(y) / jnp.maximum(jnp.sum(y != 0), 1)
         return with_response(observed, data, jnp.where(y == 0, typical / 2, y))
 
-    def start(data: Any) -> Array:
+    def start(data: Data) -> Array:
         return jnp.clip(jnp.mean(response(observed, data) == 0, dtype=float) / 2, 0.02)
 
     kinds = united(started_on(model.params, without_zeros), {"zero": Interval(0, 1, init=start)})

@@ -3,27 +3,27 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-
 from estimax.data import columns
 from estimax.data.layout import Layout, present
 from estimax.environment import is_traced, lenient
 from estimax.errors import ModelError, listed, unknown
+from estimax.model.objective import Inputs, Objective
+from estimax.parallel.members import map_members
+from estimax.results.fit import Fit
+from estimax.results.table import Table, Tabular
+from estimax.types import Data
+from jax import Array, lax
+
 from estimax.families.base import Family, drawn, extended_by, remembered
 from estimax.latent import laplace
 from estimax.model.entries import Entries
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
-from estimax.model.objective import Inputs, Objective
-from estimax.model.parameters import Interval
-from estimax.parallel.members import map_members
-from estimax.results.fit import Fit
-from estimax.results.table import Table, Tabular
+from estimax.model.parameters import Interval, Parameter
 from estimax.simulate.simulation import can_simulate
 
 _MOST_DENSE = 3000  # effects; the derivatives of a larger Hessian would not fit in memory
@@ -58,8 +58,8 @@ class Effects:
     def values(self, u: Array) -> dict[str, Array]:
         return {name: self.kinds[name].constrain(free) for name, free in self.free(u).items()}
 
-    def start(self, data: Any) -> Array:
-        def own(kind: Any) -> Array:
+    def start(self, data: Data) -> Array:
+        def own(kind: Parameter) -> Array:
             if kind.init is None:
                 return jnp.zeros(kind.free_shape)
             value = kind.init(data) if callable(kind.init) else kind.init
@@ -68,7 +68,7 @@ class Effects:
         pieces = [own(kind).reshape(self.groups, -1) for kind in self.kinds.values()]
         return lax.stop_gradient(jnp.concatenate(pieces, axis=1))
 
-    def log_joint(self, p: Namespace, data: Any) -> laplace.LogJoint:
+    def log_joint(self, p: Namespace, data: Data) -> laplace.LogJoint:
         def function(u: Array) -> Array:
             whole = extended_by(p, self.values(u))
             jacobian = sum(self.kinds[name].log_jacobian(x) for name, x in self.free(u).items())
@@ -77,11 +77,11 @@ class Effects:
 
         return function
 
-    def log_marginal(self, p: Namespace, data: Any) -> Array:
+    def log_marginal(self, p: Namespace, data: Data) -> Array:
         frozen = self.log_joint(lax.stop_gradient(p), data)
         return laplace.log_integral(self.log_joint(p, data), frozen, self.start(data))
 
-    def simulate(self, key: Array, p: Namespace, data: Any) -> Any:
+    def simulate(self, key: Array, p: Namespace, data: Data) -> Data:
         """New effects from their priors, and then new data."""
         last, *keys = jax.random.split(key, len(self.kinds) + 1)
         for (name, kind), key in zip(self.kinds.items(), keys, strict=True):
@@ -94,13 +94,13 @@ class Effects:
 class Marginal(Family):
     effects: Effects
 
-    def layout(self, raws: Mapping[str, Any], batched: Callable[[str], bool]) -> Layout:
+    def layout(self, raws: Mapping[str, Data], batched: Callable[[str], bool]) -> Layout:
         layout = super().layout(raws, batched)
         if self.effects.groups > 1 and not is_traced() and not any(map(batched, raws)):
             self.cached(("groups", layout), lambda: self._require_groups(layout, raws))
         return layout
 
-    def _require_groups(self, layout: Layout, raws: Mapping[str, Any]) -> None:
+    def _require_groups(self, layout: Layout, raws: Mapping[str, Data]) -> None:
         """Explain, for the first data set, what would otherwise only make the density NaN."""
 
         def coupled(arrays: Inputs) -> Array:
@@ -188,7 +188,7 @@ class RandomEffects(Tabular):
 
 
 @lenient
-def random_effects(fit: Fit, *, model: Model | None = None, data: Any = None) -> RandomEffects:
+def random_effects(fit: Fit, *, model: Model | None = None, data: Data = None) -> RandomEffects:
     """The likeliest effects, given the data and the fit of a model from `ex.marginalize`.
 
     The errors take the fitted parameters as known. They are NaN for an effect whose entries
@@ -204,7 +204,8 @@ def random_effects(fit: Fit, *, model: Model | None = None, data: Any = None) ->
 
 
 def _conditional(objective: Objective, inputs: Inputs) -> tuple[Namespace, Namespace]:
-    effects, data = objective.model.effects, objective.view(inputs)  # type: ignore[attr-defined]
+    assert isinstance(objective.model, Marginal)
+    effects, data = objective.model.effects, objective.view(inputs)
     p = objective.given(inputs)
     peak = laplace.climb(effects.log_joint(p, data), effects.start(data))
     spread = jnp.sqrt(jnp.sum(peak.axes**2 / peak.pivots[:, None], axis=-1))

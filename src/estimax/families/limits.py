@@ -1,17 +1,19 @@
 """Censoring, where values beyond a limit are counted, and truncation, where they are lost."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from numpyro.distributions import constraints
-
 from estimax.data import columns
 from estimax.errors import DataError, ModelError, listed
+from estimax.model.distributions import unwrapped
+from estimax.types import Data
+from jax import Array
+from jax.typing import ArrayLike
+from numpyro.distributions import constraints
+
 from estimax.families import tails
 from estimax.families.base import (
     built_on,
@@ -22,26 +24,26 @@ from estimax.families.base import (
 )
 from estimax.families.design import raw_columns
 from estimax.families.tails import Tailed, Tails, guarded_log_prob, log_between, log_tails
-from estimax.model.distributions import unwrapped
 from estimax.model.model import Model
-from estimax.simulate.quadrature import Panels, far, integrate
+from estimax.model.namespace import Namespace
+from estimax.simulate.quadrature import HEAVY_TAIL, Panels, far, integrate
 from estimax.simulate.samplers import draw
 
 type Limit = float | str
 
-_UNLIMITED = 1e300
+_UNLIMITED = 1e300  # stands for an infinite limit in a column, which the data checks would refuse
 
 
 class _Limited(Tailed):
     pytree_data_fields = ("base", "low", "high")
 
     @constraints.dependent_property(event_dim=0)
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         low, high = tails.ends(self.base)
         low, high = tails.either("maximum", low, self.low), tails.either("minimum", high, self.high)
         return tails.span(low, high, self.base.support.is_discrete)
 
-    def _atoms(self) -> list[tuple[Any, Array]]:
+    def _atoms(self) -> list[tuple[ArrayLike, Array]]:
         return []
 
     @property
@@ -56,17 +58,15 @@ class _Limited(Tailed):
         for place, log_chance in self._atoms():
             mass += jnp.exp(log_chance)
             first += jnp.exp(log_chance) * jnp.where(jnp.isinf(place), 0, place)
-        return jnp.where((jnp.abs(mass - 1) > 1e-6) | (tail > 1e-3 * size), np.nan, first)
+        return jnp.where((jnp.abs(mass - 1) > 1e-6) | (tail > HEAVY_TAIL * size), np.nan, first)
 
 
 class Truncated(_Limited):
-    pytree_data_fields = _Limited.pytree_data_fields
-
     def _ends(self) -> tuple[Tails, Tails]:
         start = tails.just_below(self.base, self.low)
         return log_tails(self.base, start), log_tails(self.base, self.high)
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         mass = log_between(*self._ends())
         found = guarded_log_prob(self.base, value) - jnp.where(mass == -np.inf, np.nan, mass)
         return jnp.where(self.support(value), found, -np.inf)
@@ -77,7 +77,7 @@ class Truncated(_Limited):
         logs = tails.log_bins(self.base, jnp.hstack([self.low, inside, self.high]))
         return logs[1:-1] - jax.nn.logsumexp(logs)
 
-    def icdf(self, q: Any) -> Array:
+    def icdf(self, q: Array) -> Array:
         """By the base's own, if it has one and enough of its mass is kept to leave it digits."""
         q = jnp.broadcast_to(q, jnp.broadcast_shapes(jnp.shape(q), self.batch_shape))
         search, ends = partial(super().icdf, q), self._ends()
@@ -100,13 +100,11 @@ class Truncated(_Limited):
 class Censored(_Limited):
     """The base distribution, with all that lies beyond each limit moved onto it."""
 
-    pytree_data_fields = _Limited.pytree_data_fields
-
-    def _atoms(self) -> list[tuple[Any, Array]]:
+    def _atoms(self) -> list[tuple[ArrayLike, Array]]:
         right = log_tails(self.base, tails.just_below(self.base, self.high))[1]
         return [(self.low, log_tails(self.base, self.low)[0]), (self.high, right)]
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         (_, left), (_, right) = self._atoms()
         found = jnp.where(value == self.high, right, guarded_log_prob(self.base, value))
         return jnp.where(self.support(value), jnp.where(value == self.low, left, found), -np.inf)
@@ -119,35 +117,37 @@ class Censored(_Limited):
         return jnp.clip(drawn, self.low, self.high)
 
 
-def _limited(kind: type, model: Model, low: Limit, high: Limit) -> Model:
+def _limited(kind: type[_Limited], model: Model, low: Limit, high: Limit) -> Model:
     if not isinstance(low, str) and not isinstance(high, str):
         if not low < high:
             raise ModelError(f"low must be below high, but they are {low} and {high}.")
         if np.isinf(low) and np.isinf(high):
             raise ModelError("Give a limit, as low= or high=.")
 
-    def distribution(p: Any, data: Any) -> Any:
+    def distribution(p: Namespace, data: Data) -> _Limited:
         return kind(model.log_density(p, data), _limit(low, data), _limit(high, data))
 
     return built_on(model, distribution, prepare=_preparing(model, (low, high)))
 
 
-def _preparing(model: Model, limits: Sequence[Any], marks: Sequence[Any] = ()) -> Any:
-    """An infinite limit is no fault in the data, so it passes the checks as a huge number."""
+def _preparing(
+    model: Model, limits: Sequence[Limit | None], marks: Sequence[str | None] = ()
+) -> Callable[[Data], Data]:
+    """A `prepare` that checks the columns of `marks`, and makes infinite `limits` finite."""
 
-    def prepare(data: Any) -> Any:
+    def prepare(data: Data) -> Data:
         data = model.prepare(data)
         named = any(isinstance(name, str) for name in (*limits, *marks))
         if not named or list(columns.split(data)) == [columns.ARRAY]:
             return data
         raws = raw_columns(data)
-        for name in set(marks) & set(raws):
+        for name in set(raws).intersection(marks):
             if labels := columns.read(name, raws[name]).labels:
                 raise DataError(
                     f"The column {name!r} must be 1 for a censored row and 0 for others, but it "
                     f"holds {listed(map(repr, labels))}. Compare it with the label that you mean."
                 )
-        for name in set(limits) & set(raws):
+        for name in set(raws).intersection(limits):
             values = columns.read_all(raws, {name: float})[name].values
             if isinstance(values, np.ndarray) and np.isinf(values).any():
                 raws[name] = np.clip(values.astype(float), -_UNLIMITED, _UNLIMITED)
@@ -156,7 +156,7 @@ def _preparing(model: Model, limits: Sequence[Any], marks: Sequence[Any] = ()) -
     return prepare
 
 
-def _limit(limit: Any, data: Any) -> Any:
+def _limit(limit: Limit, data: Data) -> Array | float:
     found = number_or_column(limit, data)
     if isinstance(limit, str):
         return jnp.where(jnp.abs(found) < _UNLIMITED, found, found * np.inf)
@@ -209,12 +209,12 @@ def censored(
     if not all(isinstance(name, str | None) for name in (left, right, until)):
         raise ModelError("left, right and until name columns. For a fixed limit use low or high.")
 
-    def log_density(p: Any, data: Any) -> Array:
+    def log_density(p: Namespace, data: Data) -> Array:
         marks = [number_or_column(name or 0, data) for name in (left, right)]
-        end = _limit(until, data)
         base, y = model.log_density(p, data), response(model.observed, data)
         found, here = guarded_log_prob(base, y), log_tails(base, y)
-        if until:
+        if until is not None:
+            end = _limit(until, data)
             found = jnp.where(end == y, found, log_between(here, log_tails(base, end)))
         for name, mark, tail in zip((left, right), marks, here, strict=True):
             if name:  # a mark that is neither 0 nor 1 makes its row impossible

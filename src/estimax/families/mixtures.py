@@ -1,28 +1,31 @@
 """Mixtures of any families."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array
-from numpyro.distributions import constraints
-
 from estimax.data.layout import View
 from estimax.errors import ModelError, check_count, listed
+from estimax.families.scope import Scopes
+from estimax.types import Data
+from jax import Array
+from jax.typing import ArrayLike
+from numpyro.distributions import constraints
+
 from estimax.families import tails
 from estimax.families.base import (
     Family,
+    Observed,
     changed,
     remembered,
     require_distribution,
     response,
     united,
 )
-from estimax.families.scope import Scopes
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter, Simplex
@@ -34,7 +37,7 @@ class Mixed(tails.Tailed):
 
     pytree_data_fields = ("weights", "components")
 
-    def __init__(self, weights: Array, components: list[Any]) -> None:
+    def __init__(self, weights: Array, components: list[dist.Distribution]) -> None:
         if len({(each.support.is_discrete, each.event_shape) for each in components}) > 1:
             raise ModelError(
                 "The components of a mixture must be all discrete or all continuous, and of one "
@@ -45,7 +48,7 @@ class Mixed(tails.Tailed):
         dist.Distribution.__init__(self, batch, components[0].event_shape, validate_args=False)
 
     @constraints.dependent_property
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         first = self.components[0].support
         if self.event_dim or all(each.support is first for each in self.components):
             return first
@@ -57,11 +60,11 @@ class Mixed(tails.Tailed):
     def weighted(self, logs: Sequence[Array]) -> list[Array]:
         return [tails.safe_log(self.weights[..., i]) + each for i, each in enumerate(logs)]
 
-    def log_parts(self, value: Any) -> list[Array]:
+    def log_parts(self, value: Array) -> list[Array]:
         """The joint log-density of the value and each component."""
         return self.weighted([tails.guarded_log_prob(each, value) for each in self.components])
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         return tails.log_sum(self.log_parts(value))
 
     def log_tails(self, x: Array) -> tails.Tails:
@@ -76,7 +79,7 @@ class Mixed(tails.Tailed):
         draws = [draw(each, key, shape) for each, key in zip(self.components, keys, strict=True)]
         return jnp.select([chosen == i for i in range(len(draws))], draws)
 
-    def _average(self, of: Callable[[Any], Array]) -> Array:
+    def _average(self, of: Callable[[dist.Distribution], Array]) -> Array:
         weights = jnp.broadcast_to(self.weights, self.batch_shape + self.weights.shape[-1:])
         weights = jnp.moveaxis(weights, -1, 0)[(..., *[None] * self.event_dim)]
         values = jnp.stack([jnp.broadcast_to(of(each), self.shape()) for each in self.components])
@@ -135,7 +138,7 @@ def component_scopes(models: Mapping[str, Model], shared: Sequence[str], purpose
     return scopes
 
 
-def component_distributions(scopes: Scopes, p: Namespace, data: Any) -> list[Any]:
+def component_distributions(scopes: Scopes, p: Namespace, data: Data) -> list[dist.Distribution]:
     return [model.log_density(scopes.own(part, p), data) for part, model in scopes.models.items()]
 
 
@@ -152,12 +155,11 @@ def common_options(scopes: Scopes) -> dict[str, Any]:
 def _copies(model: Model, k: int, shared: Sequence[str]) -> Model:
     require_distribution(model, "A mixture")
     shared = Scopes({"a": model, "b": model}, shared).shared
-    if callable(model.priors) or not all(
-        hasattr(p, "log_prob") for p in model.prior.parts.values()
-    ):
+    hierarchical = not all(hasattr(part, "log_prob") for part in model.prior.parts.values())
+    if callable(model.priors) or hierarchical:
         raise ModelError("Give the priors to the mixture, with model.replace(priors=...).")
 
-    def distribution(p: Namespace, data: Any) -> Any:
+    def distribution(p: Namespace, data: Data) -> Mixed:
         def own(i: int) -> Namespace:
             return Namespace({n: p[n] if n in shared else p[n][i] for n in model.params})
 
@@ -179,28 +181,26 @@ def _copies(model: Model, k: int, shared: Sequence[str]) -> Model:
     return found
 
 
-def _stacked(kind: Parameter, k: int, observed: Any) -> Parameter:
+def _stacked(kind: Parameter, k: int, observed: Observed | None) -> Parameter:
     """`k` of a parameter, each started on its own slice of the sorted data."""
 
-    def start(data: Any) -> Array:
-        whole = jnp.broadcast_to(kind.init(data), kind.shape)
-        starts = [
-            jnp.broadcast_to(kind.init(each), kind.shape) for each in _slices(data, k, observed)
-        ]
+    def start(init: Callable[[Data], ArrayLike], data: Data) -> Array:
+        whole = jnp.broadcast_to(init(data), kind.shape)
+        starts = [jnp.broadcast_to(init(each), kind.shape) for each in _slices(data, k, observed)]
         # A slice of tied values has no spread, so lean a little on the start from all the data.
         return jnp.stack([0.9 * jnp.where(jnp.isfinite(s), s, whole) + 0.1 * whole for s in starts])
 
-    init = start if callable(kind.init) else kind.init
+    init = partial(start, kind.init) if callable(kind.init) else kind.init
     shapes = {name: (k, *getattr(kind, name)) for name in ("stack", "shape", "free_shape")}
     return changed(kind, init=init, levels=(), columns=kind.levels, **shapes)
 
 
-def _slices(data: Any, k: int, observed: Any) -> list[Any]:
+def _slices(data: Data, k: int, observed: Observed | None) -> list[Data]:
     y = response(observed, data)
     order = jnp.argsort(y.reshape(len(y), -1)[:, 0])
 
-    def part(rows: Array) -> Any:
-        def take(values: Any) -> Any:
+    def part(rows: Array) -> Data:
+        def take(values: Data) -> Data:
             return values[rows] if np.shape(values)[:1] == (len(y),) else values
 
         return take(data) if observed is True else View(tuple(data), lambda name: take(data[name]))

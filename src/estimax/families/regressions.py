@@ -1,6 +1,6 @@
 """Regression: a family whose parameters depend on predictors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from estimax.data import columns
+from estimax.data.columns import Labels
+from estimax.errors import DataError, ModelError, listed, unknown
+from estimax.types import Data
 from jax import Array
 
-from estimax.data import columns
-from estimax.errors import DataError, ModelError, listed, unknown
 from estimax.families import continuous, discrete
 from estimax.families.base import (
     BuiltIn,
@@ -39,7 +41,7 @@ from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval, Parameter, Positive, Real, Simplex
 
-type Function = Callable[[Any, Any], Array]
+type Function = Callable[[Namespace, Data], Array]
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class _Linear:
     inverse_link: Callable[[Array], Array] | None = None
     offset: str | None = None
     groups: str | None = None
-    levels: tuple[Any, ...] = ()  # of the groups
+    levels: Labels = ()  # of the groups
 
     @property
     def codes(self) -> str:
@@ -65,7 +67,7 @@ class _Linear:
         if isinstance(target, Simplex):
             classes = classes[1:] or tuple(str(i + 1) for i in range(shape[0]))
 
-        def start(data: Any) -> Array:
+        def start(data: Data) -> Array:
             value = jnp.asarray(target.init(data) if callable(target.init) else target.init)
             if isinstance(target, Simplex):
                 return jnp.log(value[1:] / value[0])
@@ -88,7 +90,7 @@ class _Linear:
             raise ModelError(f"{name!r} has neither an intercept nor a predictor.")
         return {self.prefix + key: kind for key, kind in kinds.items()}
 
-    def values(self, name: str, target: Parameter, p: Namespace, data: Any) -> dict[str, Array]:
+    def values(self, name: str, target: Parameter, p: Namespace, data: Data) -> dict[str, Array]:
         parts = [p[self.prefix + "intercept"][None]] if self.design.intercept else []
         if self.design.names:
             parts.append(self.design.values(data) @ p[self.prefix + "beta"])
@@ -104,7 +106,7 @@ class _Linear:
             return {name: jax.nn.softmax(predictor), predictor_of(name): predictor}
         return {name: target.constrain(predictor), predictor_of(name): predictor}
 
-    def added(self, raws: Mapping[str, Any]) -> dict[str, Any]:
+    def added(self, raws: Mapping[str, Data]) -> dict[str, Data]:
         made = self.design.added(raws)
         if self.groups and (self.groups in raws or self.codes not in raws):
             made[self.codes] = columns.recode(self.groups, column(self.groups, raws), self.levels)
@@ -114,7 +116,7 @@ class _Linear:
 def regression(
     family: Model,
     predictors: Predictors | Function,
-    data: Any = None,
+    data: Data = None,
     *,
     params: Mapping[str, Parameter] | None = None,
     observed: str | None = None,
@@ -150,8 +152,8 @@ def regression(
         Model(intercept, beta, scale, df; 5 free dimensions)
     """
     require_distribution(family, "A regression")
-    main: Any = predictors
-    labels: tuple[Any, ...] = ()
+    main: _Linear | Function
+    labels: Labels = ()
     raws = {} if data is None else raw_columns(data)
     if not callable(predictors):
         if groups and data is None:
@@ -167,6 +169,8 @@ def regression(
             "intercept=, inverse_link=, offset= and groups= are for a linear predictor. Write "
             "them into the mean function."
         )
+    else:
+        main = predictors
     observed = observed or (family.observed if isinstance(family.observed, str) else "y")
     if family is discrete.bernoulli() and observed in raws:
         found = column(observed, raws)
@@ -183,11 +187,11 @@ def regression(
 @remembered
 def _assemble(
     family: Model,
-    main: Any,
-    others: dict[str, Any],
+    main: _Linear | Function,
+    others: Mapping[str, _Linear | Function],
     params: Mapping[str, Parameter],
     observed: str,
-    labels: tuple[Any, ...],
+    labels: Labels,
 ) -> Model:
     own, centre = dict(vars(family.params)), getattr(family, "centre", None)
     if centre is not None:
@@ -205,17 +209,17 @@ def _assemble(
         {name: kind for name, kind in own.items() if name not in rules},
     )
 
-    def distribution(p: Namespace, data: Any) -> Any:
+    def distribution(p: Namespace, data: Data) -> dist.Distribution:
         values: dict[str, Array] = {}
         for name, rule in rules.items():
-            if name in linear:
+            if isinstance(rule, _Linear):
                 values |= rule.values(name, own[name], p, data)
             else:
                 values[name] = jnp.asarray(rule(p, data), float)
         p = extended_by(p, values)
         return family.log_density(extended_by(p, centre.convert(p)) if centre else p, data)
 
-    def prepare(data: Any) -> Any:
+    def prepare(data: Data) -> Data:
         raws = raw_columns(data)
         for rule in linear.values():
             raws |= rule.added(raws)
@@ -228,7 +232,7 @@ def _assemble(
     if callable(family.priors) or any(name not in kinds for name in family.priors or ()):
         raise ModelError("Give the priors to the regression, with model.replace(priors=...).")
     priors = dict(family.priors or {})
-    if "effect" in kinds and first in linear and main.groups:
+    if "effect" in kinds and isinstance(main, _Linear) and main.groups:
         priors["effect"] = BuiltIn(lambda p: dist.Normal(0, p.effect_scale))
     return built_on(
         family,
@@ -242,7 +246,7 @@ def _assemble(
     )
 
 
-def linear_regression(predictors: Predictors, data: Any = None, **options: Any) -> Model:
+def linear_regression(predictors: Predictors, data: Data = None, **options: Any) -> Model:
     """Normal noise around a linear mean. See `regression` for the arguments.
 
     `scale` is the maximum likelihood estimate, which divides by n and not by n - p.
@@ -250,16 +254,16 @@ def linear_regression(predictors: Predictors, data: Any = None, **options: Any) 
     return regression(continuous.normal(), predictors, data, **options)
 
 
-def logistic_regression(predictors: Predictors, data: Any = None, **options: Any) -> Model:
+def logistic_regression(predictors: Predictors, data: Data = None, **options: Any) -> Model:
     """The log odds of a 1, or of the later of two labels. See `regression` for the arguments."""
     return regression(discrete.bernoulli(), predictors, data, **options)
 
 
 def multinomial_regression(
     predictors: Predictors,
-    data: Any = None,
+    data: Data = None,
     *,
-    classes: int | Sequence[Any] | None = None,
+    classes: int | Sequence[Hashable] | None = None,
     **options: Any,
 ) -> Model:
     """The log odds of each later class against the first. See `regression` for the arguments.
@@ -272,15 +276,17 @@ def multinomial_regression(
             raise ModelError("Pass classes=, or a table from which to learn them.")
         name = design_for(predictors, data).response
         found = labels_in(column(name or options.get("observed", "y"), raw_columns(data)))
-        classes = len(found) if np.array_equal(found, range(len(found))) else found
+        classes = len(found) if np.array_equal(np.asarray(found), range(len(found))) else found
     return regression(discrete.categorical(classes), predictors, data, **options)
 
 
-def poisson_regression(predictors: Predictors, data: Any = None, **options: Any) -> Model:
+def poisson_regression(predictors: Predictors, data: Data = None, **options: Any) -> Model:
     """Counts with a log-linear mean. See `regression` for the arguments."""
     return regression(discrete.poisson(), predictors, data, **options)
 
 
-def negative_binomial_regression(predictors: Predictors, data: Any = None, **options: Any) -> Model:
+def negative_binomial_regression(
+    predictors: Predictors, data: Data = None, **options: Any
+) -> Model:
     """Overdispersed counts with a log-linear mean. See `regression` for the arguments."""
     return regression(discrete.negative_binomial(), predictors, data, **options)

@@ -1,15 +1,16 @@
 """Several named models with their parameters side by side."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
-
 from estimax.errors import ModelError, listed, unknown
+from numpyro.distributions import Distribution
+
 from estimax.families.base import BuiltIn, Kinds, predictor_of, united
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter
+from estimax.model.priors import PriorPart
 
 
 class Scopes:
@@ -49,9 +50,9 @@ class Scopes:
         )
         return united(common, *apart)
 
-    def priors(self) -> dict[str, Any] | None:
-        found: dict[str, Any] = {}
-        given: dict[str, Any] = {}
+    def priors(self) -> dict[str, PriorPart] | None:
+        found: dict[str, PriorPart] = {}
+        given: dict[str, PriorPart] = {}
         for part, model in self.models.items():
             if callable(model.priors):
                 raise ModelError(
@@ -65,8 +66,8 @@ class Scopes:
                 found.setdefault(outer, self._scoped(part, prior))
         return found or None
 
-    def _scoped(self, part: str, prior: Any) -> Any:
-        def scoped(p: Namespace) -> Any:
+    def _scoped(self, part: str, prior: PriorPart) -> PriorPart:
+        def scoped(p: Namespace) -> Distribution:
             return prior(self.own(part, p))
 
         if hasattr(prior, "log_prob"):
@@ -81,7 +82,7 @@ class Scopes:
         if len(kinds) == 1:
             raise ModelError(f"Only one of the models has {name!r}, so it cannot be shared.")
 
-        def outline(kind: Parameter) -> Any:
+        def outline(kind: Parameter) -> tuple[object, ...]:
             ends = [np.asarray(getattr(kind, end, 0)).tolist() for end in ("low", "high")]
             return kind.shape, kind.range, kind.levels, ends
 

@@ -2,23 +2,23 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from estimax.errors import ModelError, check_count
 from jax import Array, lax
 from numpyro.distributions import constraints
 
-from estimax.errors import ModelError, check_count
 from estimax.families.base import Family, Observed, remembered
 from estimax.families.tails import Tailed, Tails, safe_log
 from estimax.model.model import Model
+from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter
 
 _ORDER, _CHECK_ORDER = 12, 9  # of the Gauss-Legendre rule in each panel, and of its check
-_TOLERANCE = 1e-6
+_TOLERANCE = 1e-6  # how far the logarithms of the two rules' integrals may differ
 
 
 @functools.cache
@@ -31,13 +31,15 @@ class Normalized(Tailed):
     pytree_data_fields = ("p",)
     pytree_aux_fields = ("log_shape", "edges")
 
-    def __init__(self, log_shape: Callable[..., Array], edges: tuple[float, ...], p: Any) -> None:
+    def __init__(
+        self, log_shape: Callable[..., Array], edges: tuple[float, ...], p: Namespace
+    ) -> None:
         self.log_shape, self.edges, self.p = log_shape, edges, p
         batch = jax.eval_shape(log_shape, p, jnp.asarray(edges[0])).shape
         dist.Distribution.__init__(self, batch, validate_args=False)
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         return constraints.interval(self.edges[0], self.edges[-1])
 
     def _grid(self, order: int) -> tuple[np.ndarray, Array]:
@@ -62,7 +64,7 @@ class Normalized(Tailed):
         grid, logs = self._grid(_ORDER)
         return grid, jnp.exp(logs - self._log_total()[..., None, None])
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Array) -> Array:
         inside = self.support(value)
         value = jnp.where(inside, value, (self.edges[0] + self.edges[-1]) / 2)
         return jnp.where(inside, self.log_shape(self.p, value) - self._log_total(), -np.inf)
@@ -83,7 +85,7 @@ class Normalized(Tailed):
 
         return side(False), side(True)
 
-    def _moment(self, power: int, about: Any) -> Array:
+    def _moment(self, power: int, about: Array) -> Array:
         grid, masses = self._masses()
         distance = np.broadcast_to(grid, masses.shape) - jnp.asarray(about)[..., None, None]
         return jnp.sum(masses * distance**power, axis=(-2, -1))
@@ -99,7 +101,7 @@ class Normalized(Tailed):
 
 @remembered
 def normalized(
-    log_shape: Callable[[Any, Array], Array],
+    log_shape: Callable[[Namespace, Array], Array],
     params: Mapping[str, Parameter],
     low: float,
     high: float,

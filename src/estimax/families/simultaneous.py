@@ -1,14 +1,14 @@
 """One fit to several data sets."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from estimax.errors import DataError, listed
+from estimax.types import Data
 from jax import Array
 
-from estimax.errors import DataError, listed
-from estimax.families.base import Family, drawn, remembered, started_on
+from estimax.families.base import Family, Kinds, drawn, remembered, started_on
 from estimax.families.scope import Scopes
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
@@ -36,20 +36,20 @@ def joint(models: Mapping[str, Model], *, shared: Sequence[str] = ()) -> Model:
     scopes = Scopes(models, shared)
     parts = scopes.models
 
-    def log_density(p: Namespace, data: Any) -> Array:
+    def log_density(p: Namespace, data: Data) -> Array:
         terms = [model.terms(scopes.own(part, p), data[part]) for part, model in parts.items()]
         if any(each.ndim == 0 for each in terms):
             return jnp.sum(jnp.stack([jnp.sum(each) for each in terms]))
         return jnp.concatenate([each.reshape(len(each), -1).sum(axis=1) for each in terms])
 
-    def simulate(key: Array, p: Namespace, data: Any) -> dict[str, Any]:
+    def simulate(key: Array, p: Namespace, data: Data) -> dict[str, Data]:
         keys = jax.random.split(key, len(parts))
         return {
             part: drawn(model, key, scopes.own(part, p), data[part])
             for key, (part, model) in zip(keys, parts.items(), strict=True)
         }
 
-    def prepare(data: Any) -> dict[str, Any]:
+    def prepare(data: Data) -> dict[str, Data]:
         if not isinstance(data, Mapping) or any(part not in data for part in parts):
             raise DataError(
                 f"A joint model needs a mapping with a data set for each of: {listed(parts)}."
@@ -58,7 +58,7 @@ def joint(models: Mapping[str, Model], *, shared: Sequence[str] = ()) -> Model:
             name: parts[name].prepare(data[name]) if name in parts else data[name] for name in data
         }
 
-    def started(part: str) -> Any:
+    def started(part: str) -> Kinds:
         return started_on(parts[part].params, lambda data: data[part])
 
     return Family(

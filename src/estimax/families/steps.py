@@ -1,22 +1,23 @@
 """One step of EM for any family, on the parameters as a flat vector on the declared scale."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-
 from estimax.accelerate import faster
 from estimax.data.arrays import floats
-from estimax.model.model import Model
-from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, Inputs, Objective
-from estimax.model.task import Task
 from estimax.parallel.kernels import kernel_for
 from estimax.solve import newton
 from estimax.solve.derivatives import expand
+from estimax.types import Data, Numbers
+from jax import Array
+
+from estimax.model.model import Model
+from estimax.model.namespace import Namespace
+from estimax.model.task import Task
 
 THINNEST = 1e-10  # a component this narrow, beside its own size or place, has collapsed
 
@@ -31,7 +32,7 @@ class Step(NamedTuple):
         return not self.collapsed and bool(np.isfinite(self.value + self.after.sum()))
 
 
-def log_parts(model: Model, p: Namespace, view: Any) -> Array:
+def log_parts(model: Model, p: Namespace, view: Data) -> Array:
     """The joint log-density of each observation and each component, in that order."""
     parts = model.log_density(p, view).log_parts(model.response(view))
     return jnp.stack(jnp.broadcast_arrays(*parts), axis=-1)
@@ -51,7 +52,9 @@ class Numerical:
         value, after, collapsed = self._run(estimate, unused, False)
         return Step(float(value), np.asarray(after), bool(collapsed))
 
-    def _run(self, estimate: Any, shares: np.ndarray, first: bool) -> Any:
+    def _run(
+        self, estimate: Numbers, shares: np.ndarray, first: bool
+    ) -> tuple[Array, Array, Array]:
         kernel = kernel_for(self.objective, _numerical_step)
         return kernel(self.inputs, np.asarray(estimate), floats(shares), np.asarray(first))
 
@@ -78,7 +81,8 @@ def _numerical_step(
         return jnp.sum(shares * jnp.where(shares > 0, parts(x), 0))
 
     # Any rise in the expected log-likelihood is a rise in the observed one, so a few steps do.
-    evaluate = partial(expand, faster(expected))  # the guard checks the fit that finishes EM
+    # `faster` needs no check here, since the fit that finishes EM is checked.
+    evaluate = partial(expand, faster(expected))
     state = newton.climb(evaluate, newton.start(x), space.ends, jnp.where(first, 30, 4))
     rose = state.here.value >= jnp.sum(shares * jnp.where(shares > 0, logs, 0))
     after = space.declared(jnp.where(rose, state.x, x), estimate)

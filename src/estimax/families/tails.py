@@ -3,21 +3,24 @@
 import math
 from collections.abc import Callable
 from functools import singledispatch
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from estimax.errors import ModelError
+from estimax.model.distributions import log_prob, unwrapped
+from estimax.simulate.simulation import ends
+from estimax.types import Numbers
 from jax import Array, lax
 from jax.scipy import special
+from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
-from estimax.errors import ModelError
 from estimax.families import densities
-from estimax.model.distributions import bounds, log_prob, unwrapped
 
-type Tails = tuple[Array, Array]
+type Tails = tuple[Array, Array]  # log P(X <= x) and log P(X > x)
+type End = Numbers | float
 
 
 def safe_log(x: Array) -> Array:
@@ -34,11 +37,7 @@ def log_sum(logs: list[Array]) -> Array:
     return top + safe_log(sum(jnp.exp(each - top) for each in logs))  # type: ignore[arg-type]
 
 
-def ends(distribution: Any) -> tuple[Any, Any]:
-    return (0, 1) if distribution.support is constraints.boolean else bounds(distribution)
-
-
-def span(low: Any, high: Any, discrete: bool) -> Any:
+def span(low: End, high: End, discrete: bool) -> constraints.Constraint:
     """The support from `low` to `high`, in the narrowest of NumPyro's terms."""
     below, above = (
         isinstance(end, jax.core.Tracer) or np.isfinite(end).any() for end in (low, high)
@@ -51,13 +50,13 @@ def span(low: Any, high: Any, discrete: bool) -> Any:
     return constraints.greater_than_eq(low) if below else constraints.real
 
 
-def either(choose: str, a: Any, b: Any) -> Any:
+def either(choose: str, a: End, b: End) -> End:
     """The `"minimum"` or `"maximum"`, left as a constant if both are."""
     traced = isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer)
     return getattr(jnp if traced else np, choose)(a, b)
 
 
-def interior(distribution: Any) -> Array:
+def interior(distribution: dist.Distribution) -> Array:
     """A point at which the density and the tails can be differentiated."""
     low, high = (lax.stop_gradient(jnp.asarray(end, float)) for end in ends(distribution))
     point = jnp.where(jnp.isfinite(high), high - 1, 0)
@@ -65,7 +64,7 @@ def interior(distribution: Any) -> Array:
     return jnp.floor(point) if distribution.support.is_discrete else point
 
 
-def guarded_log_prob(distribution: Any, value: Any) -> Array:
+def guarded_log_prob(distribution: dist.Distribution, value: Array) -> Array:
     """The log-density, with a zero slope rather than NaN where it is minus infinity."""
     found = log_prob(distribution, value)
     if distribution.event_dim or distribution.support is constraints.real:
@@ -75,7 +74,7 @@ def guarded_log_prob(distribution: Any, value: Any) -> Array:
     return jnp.where(impossible, -np.inf, found)
 
 
-def log_tails(distribution: Any, x: Any) -> Tails:
+def log_tails(distribution: dist.Distribution, x: ArrayLike) -> Tails:
     """log P(X <= x) and log P(X > x), for any x."""
     if distribution.event_dim:
         raise ModelError("Limits and bins need a distribution of single numbers, not of vectors.")
@@ -106,7 +105,7 @@ def log_between(start: Tails, stop: Tails) -> Array:
     return large + safe_log(-jnp.expm1(small - jnp.where(empty, 0, large)))
 
 
-def log_bins(distribution: Any, edges: Any) -> Array:
+def log_bins(distribution: dist.Distribution, edges: Numbers) -> Array:
     """The log probability between each edge and the next, for a continuous distribution."""
     if hasattr(distribution, "log_bins"):
         return distribution.log_bins(edges)
@@ -114,35 +113,35 @@ def log_bins(distribution: Any, edges: Any) -> Array:
     return log_between((lower[:-1], upper[:-1]), (lower[1:], upper[1:]))
 
 
-def just_below(distribution: Any, x: Any) -> Any:
+def just_below(distribution: dist.Distribution, x: ArrayLike) -> ArrayLike:
     """Where to take the tails so that the lower one leaves `x` out."""
     return jnp.ceil(x) - 1 if distribution.support.is_discrete else x
 
 
-def quantile(distribution: Any, q: Array) -> Array:
+def quantile(distribution: dist.Distribution, q: Array) -> Array:
     """The least x with P(X <= x) >= q, by bisection over all floats. It has no derivative."""
     q = jnp.broadcast_to(q, jnp.broadcast_shapes(q.shape, distribution.batch_shape))
     integer = np.int64 if q.dtype == np.float64 else np.int32
-    largest: Any = np.array(np.finfo(q.dtype).max ** 0.25, q.dtype).view(integer)
+    largest = np.array(np.finfo(q.dtype).max ** 0.25, q.dtype).view(integer).item()
 
     def number(rank: Array) -> Array:
         return jnp.sign(rank) * lax.bitcast_convert_type(jnp.abs(rank), q.dtype)
 
-    def halve(_: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+    def halve(_: int, pair: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = pair
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
         lower, upper = log_tails(distribution, number(middle))
         reached = jnp.where(q < 0.5, lower >= jnp.log(q), upper <= jnp.log1p(-q))
         return jnp.where(reached, low, middle), jnp.where(reached, middle, high)
 
-    pair = jnp.full(q.shape, -largest), jnp.full(q.shape, largest)
+    pair = jnp.full(q.shape, -largest, integer), jnp.full(q.shape, largest, integer)
     found = lax.stop_gradient(number(lax.fori_loop(0, 8 * q.dtype.itemsize, halve, pair)[1]))
     found = jnp.where(jnp.abs(found) <= jnp.finfo(q.dtype).tiny, 0, found)  # a point mass at 0
     return jnp.round(found) if distribution.support.is_discrete else found
 
 
 @singledispatch
-def inner_tails(distribution: Any, x: Array) -> Tails:
+def inner_tails(distribution: dist.Distribution, x: Array) -> Tails:
     """The tails at a point strictly inside the support."""
     if hasattr(distribution, "log_tails"):
         return distribution.log_tails(x)
@@ -195,13 +194,13 @@ def _symmetric(z: Array, log_tail: Array) -> Tails:
 
 
 @inner_tails.register(dist.Laplace)
-def _laplace(d: Any, x: Array) -> Tails:
+def _laplace(d: dist.Laplace, x: Array) -> Tails:
     z = (x - d.loc) / d.scale
     return _symmetric(z, jnp.where(z < 0, z, -z) - math.log(2))
 
 
 @inner_tails.register(dist.StudentT)
-def _student(d: Any, x: Array) -> Tails:
+def _student(d: dist.StudentT, x: Array) -> Tails:
     z = (x - d.loc) / d.scale
     # The incomplete beta function has an infinite slope at the centre, so use a series there.
     near = jnp.abs(z) < 1e-3
@@ -213,7 +212,7 @@ def _student(d: Any, x: Array) -> Tails:
 
 
 @inner_tails.register(densities.NegativeBinomial)
-def _negative_binomial(d: Any, x: Array) -> Tails:
+def _negative_binomial(d: densities.NegativeBinomial, x: Array) -> Tails:
     poisson = d.dispersion * (1 + d.rate) < 1e-8  # where the incomplete beta function fails
     dispersion = jnp.where(poisson, 1, d.dispersion)
     odds = dispersion * d.rate
@@ -222,7 +221,7 @@ def _negative_binomial(d: Any, x: Array) -> Tails:
     return jnp.where(poisson, lower, general[0]), jnp.where(poisson, upper, general[1])
 
 
-_CLOSED_FORMS: dict[type, Callable[[Any, Array], Any]] = {
+_CLOSED_FORMS: dict[type, Callable[[dist.Distribution, Array], Tails]] = {
     dist.Normal: lambda d, x: _gaussian((x - d.loc) / d.scale),
     dist.LogNormal: lambda d, x: _gaussian((jnp.log(x) - d.loc) / d.scale),
     dist.Exponential: lambda d, x: _from_hazard(d.rate * x),
@@ -244,10 +243,10 @@ for _kind, _tails in _CLOSED_FORMS.items():
 class Tailed(densities.Plain):
     """A distribution that gets its CDF, quantiles and draws from its method `log_tails`."""
 
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: Array) -> Array:
         return jnp.exp(log_tails(self, value)[0])
 
-    def icdf(self, q: Any) -> Array:
+    def icdf(self, q: Array) -> Array:
         return quantile(self, jnp.asarray(q, float))
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:

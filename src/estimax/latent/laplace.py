@@ -11,10 +11,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-
 from estimax.solve.linalg import SMALL_MATRIX, eliminate
 from estimax.solve.newton import choose
+from jax import Array, lax
 
 type LogJoint = Callable[[Array], Array]
 
@@ -24,9 +23,9 @@ _STEPS = 200
 class Peak(NamedTuple):
     at: Array
     value: Array
-    axes: Array  # of each block, with `pivots`
+    axes: Array  # with `pivots`, the factors of each group's block of the Hessian
     pivots: Array
-    move: Array  # Newton's
+    move: Array  # Newton's step from here
     decrement: Array
 
 
@@ -34,7 +33,7 @@ class _Climb(NamedTuple):
     here: Peak
     length: Array  # of the next step, as a share of Newton's
     steps: Array
-    idle: Array
+    idle: Array  # how many steps have barely moved the point
 
 
 def curvature(function: LogJoint, u: Array) -> tuple[Array, Array, Array]:
@@ -58,6 +57,7 @@ def is_coupled(function: LogJoint, u: Array, blocks: Array) -> Array:
 
 
 def irregular(shape: tuple[int, ...]) -> Array:
+    """Fixed values with no pattern that a model could share: 2.4 is about the golden angle."""
     return jnp.cos(2.4 * jnp.arange(math.prod(shape))).reshape(shape)
 
 

@@ -1,7 +1,7 @@
 """Turns each way of giving many data sets into parts that share a compiled shape."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,14 +9,18 @@ from typing import Any
 import jax
 import narwhals.stable.v2 as nw
 import numpy as np
-
 from estimax.data import columns
 from estimax.data.arrays import Ragged
+from estimax.data.layout import Layout
 from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, listed, unknown
 from estimax.model.independence import require_independent, separable_lengths
-from estimax.model.model import Model, check_model
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, Signature
+from estimax.structure.rows import distinctive_length
+from estimax.types import Data, Numbers
+
+from estimax.model.model import Codings, Model, check_model
+from estimax.model.namespace import Values
 from estimax.model.task import (
     Part,
     Request,
@@ -28,13 +32,12 @@ from estimax.model.task import (
     read_arrays,
     unshaped,
 )
-from estimax.structure.rows import distinctive_length
 
 # Below this many rows of padding in all, another compiled length would not pay for itself.
 _WORTH_COMPILING = 2e5
 
 
-def make_task(model: Model, data: Any, request: Request, labels: Any = None) -> Task:
+def make_task(model: Model, data: Data, request: Request, labels: Codings | None = None) -> Task:
     check_model(model)
     request.check()
     if request.by is not None:
@@ -51,7 +54,7 @@ class _Builder:
     model: Model
     signature: Signature
     request: Request
-    given: Any
+    given: Numbers
     dropped: int = 0
 
     def part(self, own: Inputs, shared: Inputs, members: np.ndarray, pad: bool = False) -> Part:
@@ -102,7 +105,7 @@ class _Builder:
                 proven = list(separable_lengths(example(), asked))
                 pads = np.isin(lengths, proven) & np.isin(wider, proven)
             widths = np.where(pads, wider, lengths)
-        kinds, parts = 2 * widths + pads, []
+        kinds, parts = 2 * widths + pads, []  # one integer for each pair (width, is padded)
         for kind in np.unique(kinds[lengths > 0]).tolist():
             (width, pad), chosen = divmod(kind, 2), np.flatnonzero((kinds == kind) & (lengths > 0))
             runs = (rows, starts[chosen], lengths[chosen], width)
@@ -112,7 +115,13 @@ class _Builder:
             parts.append(self.part(arrays | others, shared, members[chosen], bool(pad)))
         return parts
 
-    def task(self, parts: list[Part], count: int, labels: Any, groups: Any = None) -> Task:
+    def task(
+        self,
+        parts: list[Part],
+        count: int,
+        labels: Codings,
+        groups: Mapping[str, np.ndarray] | None = None,
+    ) -> Task:
         if not parts:
             raise DataError("The data are empty: no member of the batch has a complete row.")
         return Task(self.request, tuple(parts), count, labels, groups or {}, dropped=self.dropped)
@@ -128,17 +137,17 @@ def _padded_widths(lengths: np.ndarray) -> np.ndarray:
     return widths
 
 
-def _builder(model: Model, layout: Any, request: Request, count: int) -> _Builder:
+def _builder(model: Model, layout: Layout, request: Request, count: int) -> _Builder:
     if count == 0:
         raise DataError("The data are empty: the batch has no members.")
     signature, given = unshaped(model, layout, request, count)
     return _Builder(model, signature, request, given)
 
 
-def _stacked(model: Model, data: Any, request: Request) -> Task:
+def _stacked(model: Model, data: Data, request: Request) -> Task:
     raws = columns.split(model.prepare(data))
-    named: Any = (request.batch,) if isinstance(request.batch, str) else request.batch
-    if named is not True and not hasattr(named, "__iter__"):
+    named = (request.batch,) if isinstance(request.batch, str) else request.batch
+    if named is not True and not isinstance(named, Iterable):
         raise ModelError("batch must be True, or the names of the columns that have a batch axis.")
     for name in () if named is True else named:
         if name not in raws:
@@ -173,14 +182,13 @@ def _stacked(model: Model, data: Any, request: Request) -> Task:
         long = {}
         for name in names:
             values = np.asarray(own.pop(name) if name in own else shared.pop(name)[None])
-            long[name] = np.broadcast_to(values, (count, *values.shape[1:])).reshape(
-                -1, *values.shape[2:]
-            )
+            values = np.broadcast_to(values, (count, *values.shape[1:]))
+            long[name] = values.reshape(-1, *values.shape[2:])
         parts = builder.ragged(long, np.full(count, n), members, own, shared)
     return replace(builder.task(parts, count, labels_of(found)), data=data)
 
 
-def _grouped(model: Model, data: Any, request: Request) -> Task:
+def _grouped(model: Model, data: Data, request: Request) -> Task:
     prepared, keyed = model.prepare(data), columns.split(data)
     raws = keyed if prepared is data else columns.split(prepared)
     assert request.by is not None
@@ -216,20 +224,20 @@ def _grouped(model: Model, data: Any, request: Request) -> Task:
     return builder.task(parts, len(lengths), labels_of(found), keys)
 
 
-def _by_key(values: Any, keys: Mapping[str, np.ndarray]) -> Any:
+def _by_key(values: Values | None, keys: Mapping[str, np.ndarray]) -> Values | None:
     """Values for each group, with any pandas Series put in the groups' order by its index."""
     if not isinstance(values, Mapping):
         return values
     order = list(zip(*keys.values(), strict=True)) if len(keys) > 1 else next(iter(keys.values()))
 
-    def aligned(value: Any) -> Any:
+    def aligned(value: Data) -> Data:
         indexed = nw.dependencies.is_pandas_series(value) and value.index.isin(order).any()
         return value.reindex(order) if indexed else value
 
     return {name: aligned(values[name]) for name in values}
 
 
-def _listed(model: Model, datasets: Sequence[Any], request: Request) -> Task:
+def _listed(model: Model, datasets: Sequence[Data], request: Request) -> Task:
     if request.batch is not True:
         raise ModelError("A list of data sets has no shared columns. Use batch=True.")
     if not datasets:
@@ -237,15 +245,12 @@ def _listed(model: Model, datasets: Sequence[Any], request: Request) -> Task:
     datasets = list(map(model.prepare, datasets))
     if request.weights is None and not is_traced() and all(map(_is_plain_vector, datasets)):
         # Much the commonest case, and worth reading in one go.
-        long, lengths = (
-            {columns.ARRAY: np.concatenate(datasets)},
-            np.array(list(map(len, datasets))),
-        )
+        long = {columns.ARRAY: np.concatenate(datasets)}
+        lengths = np.array(list(map(len, datasets)))
         layout = model.layout({columns.ARRAY: datasets[lengths.argmax()]}, lambda _: False)
         builder = _builder(model, layout, request, len(lengths))
-        parts = (
-            builder.ragged(long, lengths, np.arange(len(lengths)), {}, {}) if lengths.any() else []
-        )
+        members = np.arange(len(lengths))
+        parts = builder.ragged(long, lengths, members, {}, {}) if lengths.any() else []
         return builder.task(parts, len(lengths), {})
     raws = list(map(columns.split, datasets))
     layout = _first_layout(model, raws)
@@ -266,9 +271,8 @@ def _listed(model: Model, datasets: Sequence[Any], request: Request) -> Task:
         return builder.task([builder.part(own, {}, np.arange(len(found)))], len(found), labels)
 
     largest = max(arrays, key=lambda each: sum(values.size for values in each.values()))
-    row_names = bind(model, builder.signature, largest, request).rows + (WEIGHTS,) * (
-        WEIGHTS in largest
-    )
+    row_names = bind(model, builder.signature, largest, request).rows
+    row_names += (WEIGHTS,) * (WEIGHTS in largest)
     alike = defaultdict(list)
     for index, each in enumerate(arrays):
         # A member whose columns differ in length is left out, and so reported as bad data.
@@ -287,11 +291,11 @@ def _listed(model: Model, datasets: Sequence[Any], request: Request) -> Task:
     return builder.task(parts, len(found), labels)
 
 
-def _is_plain_vector(data: Any) -> bool:
+def _is_plain_vector(data: Data) -> bool:
     return type(data) is np.ndarray and data.ndim == 1 and data.dtype.kind in "biuf"
 
 
-def _first_layout(model: Model, raws: Sequence[Mapping[str, Any]]) -> Any:
+def _first_layout(model: Model, raws: Sequence[Mapping[str, Data]]) -> Layout:
     """The layout by the first member that is not empty."""
     for raw in raws[:-1]:
         try:
@@ -301,12 +305,12 @@ def _first_layout(model: Model, raws: Sequence[Mapping[str, Any]]) -> Any:
     return model.layout(raws[-1], lambda _: False)
 
 
-def _pool_labels(found: list[dict[str, columns.Column]]) -> dict[str, Any]:
+def _pool_labels(found: list[dict[str, columns.Column]]) -> Codings:
     """Recode categorical columns, so that a code means the same in every member."""
-    pooled: dict[str, set[Any]] = defaultdict(set)
+    pooled: dict[str, set[Hashable]] = defaultdict(set)
     for each in found:
-        for name, labels in labels_of(each).items():
-            pooled[name].update(labels)
+        for name, own in labels_of(each).items():
+            pooled[name].update(own)
     labels = {name: columns.in_order(seen) for name, seen in pooled.items()}
     for each in found:
         each.update({name: columns.recode(name, each[name], labels[name]) for name in labels})

@@ -2,35 +2,40 @@
 
 import re
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
 from estimax.data.columns import describe, rows_named
 from estimax.environment import suspended
 from estimax.errors import DataError, ModelError, listed
 from estimax.model.objective import WEIGHTS, Inputs, Objective, loaded
 from estimax.model.repair import repaired
 from estimax.solve.surface import scatter
+from estimax.types import Numbers
+from jax.typing import ArrayLike
+
+from estimax.model.model import Codings
 
 
-def _rows(flags: Any) -> np.ndarray:
+def _rows(flags: ArrayLike) -> np.ndarray:
     flags = np.atleast_1d(flags)
     return np.flatnonzero(flags.reshape(len(flags), -1).any(axis=1))
 
 
 def bad_values(
-    objective: Objective, inputs: Inputs, numbering: Any = None, labels: Any = ()
+    objective: Objective,
+    inputs: Inputs,
+    numbering: np.ndarray | None = None,
+    labels: Codings | None = None,
 ) -> DataError:
     """`numbering` gives the users' own number for each row, if some were dropped."""
     inputs = {name: np.asarray(values, float) for name, values in inputs.items()}
 
-    def named(name: str, flags: Any) -> str:
+    def named(name: str, flags: ArrayLike) -> str:
         rows = _rows(flags)
-        renumber = numbering is not None and (name in objective.rows or name == WEIGHTS)
-        return rows_named(numbering[rows] if renumber else rows)
+        per_row = name in objective.rows or name == WEIGHTS
+        return rows_named(numbering[rows] if per_row and numbering is not None else rows)
 
     for name, flags in objective.faults(inputs).items():
         values, fault = inputs[name], np.asarray(flags)
@@ -57,13 +62,12 @@ def bad_values(
     if match is None:
         return DataError(f"An index is out of range: {found}")
     index, length = int(match[1]), int(match[2])
-    for name in labels:
-        if len(labels[name]) > length and (inputs[name] == index).any():
+    for name, own in (labels or {}).items():
+        if len(own) > length and (inputs[name] == index).any():
             return DataError(
                 f"The model uses index {index} on an axis of length {length}, because "
-                f"{describe(name)} has {len(labels[name])} labels: "
-                f"{listed(map(repr, labels[name]))}. Correct any misspelt label, or "
-                "lengthen the parameter."
+                f"{describe(name)} has {len(own)} labels: {listed(map(repr, own))}. "
+                "Correct any misspelt label, or lengthen the parameter."
             )
     places = [
         f"{describe(name)}, {named(name, inputs[name] == index)}"
@@ -90,11 +94,8 @@ def _ever_finite(objective: Objective, inputs: Inputs) -> tuple[jax.Array, jax.A
 
 def ever_finite(objective: Objective, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
     """Which terms are finite at some start, near or far; and at which starts all of them are."""
-    return jax.device_get(
-        objective.cached(_ever_finite, lambda: jax.jit(partial(_ever_finite, objective)))(
-            loaded(inputs)
-        )
-    )
+    kernel = objective.cached(_ever_finite, lambda: jax.jit(partial(_ever_finite, objective)))
+    return jax.device_get(kernel(loaded(inputs)))
 
 
 def show_nan(objective: Objective, inputs: Inputs, x: jax.Array) -> None:
@@ -103,7 +104,9 @@ def show_nan(objective: Objective, inputs: Inputs, x: jax.Array) -> None:
         objective.model.terms(objective.at(x, inputs), objective.view(inputs))
 
 
-def impossible(objective: Objective, inputs: Inputs, numbering: Any = None) -> ValueError:
+def impossible(
+    objective: Objective, inputs: Inputs, numbering: np.ndarray | None = None
+) -> ValueError:
     """Blame rows only if no start gives them a finite density."""
     inputs = {name: np.asarray(values, float) for name, values in inputs.items()}
     show_nan(objective, inputs, objective.start(inputs))
@@ -131,7 +134,7 @@ def impossible(objective: Objective, inputs: Inputs, numbering: Any = None) -> V
     )
 
 
-def undifferentiable_rows(objective: Objective, inputs: Inputs, x: Any) -> Any:
+def undifferentiable_rows(objective: Objective, inputs: Inputs, x: Numbers) -> np.ndarray:
     def terms(x: jax.Array) -> jax.Array:
         return objective.weighted_terms(objective.at(x, inputs), inputs)
 

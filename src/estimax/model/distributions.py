@@ -1,24 +1,24 @@
 """NumPyro's log-densities, with the checks that it skips inside `jit`."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from estimax.types import Numbers
 from jax import Array
+from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
 _FINITE_AT_ZERO = (dist.Exponential, dist.HalfNormal, dist.HalfCauchy)
 
 
-def unwrapped(distribution: Any) -> Any:
+def unwrapped(distribution: dist.Distribution) -> dist.Distribution:
     while isinstance(distribution, dist.Independent | dist.ExpandedDistribution):
         distribution = distribution.base_dist
     return distribution
 
 
-def log_prob(distribution: Any, value: Any) -> Array:
+def log_prob(distribution: dist.Distribution, value: ArrayLike) -> Array:
     """Minus infinity outside the support, and NaN where the parameters are not allowed."""
     inner = unwrapped(distribution)
     if isinstance(inner, dist.MaskedDistribution | dist.Unit):  # any value is allowed there
@@ -43,10 +43,10 @@ def log_prob(distribution: Any, value: Any) -> Array:
     return result
 
 
-def count_trials(distribution: Any) -> None:
+def count_trials(distribution: dist.Distribution) -> None:
     """Make the trials of any binomial within it integers. NumPyro cannot draw from floats."""
 
-    def has_trials(part: Any) -> bool:
+    def has_trials(part: object) -> bool:
         return isinstance(part, dist.BinomialProbs | dist.BinomialLogits | dist.BetaBinomial)
 
     for part in filter(has_trials, jax.tree.leaves(distribution, is_leaf=has_trials)):
@@ -55,7 +55,7 @@ def count_trials(distribution: Any) -> None:
         part.total_count = (trials if traced else np.asarray(trials)).astype(int)
 
 
-def bounds(distribution: Any) -> tuple[Any, Any]:
+def bounds(distribution: dist.Distribution) -> tuple[Numbers | float, Numbers | float]:
     """The ends of an elementwise support."""
     support = distribution.support
     while isinstance(support, constraints.independent):

@@ -1,15 +1,16 @@
 """Named parameters laid out as one flat vector of labelled entries."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-
 from estimax.errors import unknown
-from estimax.model.namespace import Namespace
+from estimax.types import Numbers
+
+from estimax.model.namespace import Namespace, Values
 
 
 @dataclass(frozen=True)
@@ -35,21 +36,15 @@ class Entries:
     def labels(self) -> tuple[str, ...]:
         levels = dict(self.levels)
 
-        def label(name: str, index: tuple[Any, ...]) -> str:
+        def label(name: str, index: tuple[int, ...]) -> str:
             named = (levels[name, a][i] if (name, a) in levels else i for a, i in enumerate(index))
             return f"{name}[{','.join(map(str, named))}]" if index else name
 
         return tuple(label(name, i) for name, shape in self.shapes for i in np.ndindex(shape))
 
-    @cached_property
-    def _scalar(self) -> bool:
-        return not any(shape for _, shape in self.shapes)
-
-    def split(self, flat: Any) -> Namespace:
+    def split(self, flat: Numbers) -> Namespace:
         """The last axis of `flat`, as named arrays."""
         lead = flat.shape[:-1]
-        if type(flat) is np.ndarray and not lead and self._scalar:
-            return Namespace(dict(zip(self.slices, flat, strict=True)))
         return Namespace(
             {n: flat[..., self.slices[n]].reshape(lead + shape)[()] for n, shape in self.shapes}
         )
@@ -66,7 +61,7 @@ class Entries:
                 return name, np.array(position)
         raise unknown("parameter", label, dict.fromkeys([*self.slices, *self.labels]))
 
-    def join(self, named: Mapping[str, Any], xp: Any = np, lead: tuple[int, ...] = ()) -> Any:
-        """The inverse of `split`."""
+    def join(self, named: Values, xp: ModuleType = np, lead: tuple[int, ...] = ()) -> Any:
+        """The inverse of `split`, as an array of the library `xp`."""
         parts = [xp.reshape(named[n], (*lead, math.prod(shape))) for n, shape in self.shapes]
         return xp.concatenate(parts, axis=-1)

@@ -10,18 +10,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array
-
 from estimax.data import columns
-from estimax.data.columns import Column
+from estimax.data.columns import Column, Labels
 from estimax.data.layout import Layout, discover, present
 from estimax.environment import callers_settings, lenient, suspended
 from estimax.errors import DataError, ModelError, unknown
 from estimax.model.distributions import log_prob
 from estimax.model.entries import Entries
-from estimax.model.namespace import Namespace
+from estimax.types import Data
+from jax import Array
+
+from estimax.model.namespace import Namespace, Values
 from estimax.model.parameters import Parameter
 from estimax.model.priors import Prior, Priors
+
+type Codings = Mapping[str, Labels]  # for each categorical column, what its codes stand for
+type Simulator = Callable[[Array, Namespace, Data], Data]
 
 
 class Model:
@@ -54,7 +58,7 @@ class Model:
     params: Namespace
     priors: Priors
     observed: str | bool | None
-    simulate: Callable[..., Any] | None
+    simulate: Simulator | None
     support: tuple[float, float] | None
     independent: bool | None
     stochastic: bool
@@ -71,7 +75,7 @@ class Model:
         *,
         priors: Priors = None,
         observed: str | bool | None = None,
-        simulate: Callable[..., Any] | None = None,
+        simulate: Simulator | None = None,
         support: tuple[float, float] | None = None,
         independent: bool | None = None,
     ):
@@ -111,18 +115,18 @@ class Model:
         )
 
     @lenient
-    def log_likelihood(self, params: Mapping[str, Any], data: Any) -> Array:
+    def log_likelihood(self, params: Values, data: Data) -> Array:
         """The sum of the log-density's terms. Like the two below, it is a pure JAX function."""
         layout, read = self.read(data)
         view = present(layout, {name: column.values for name, column in read.items()})
         return jnp.sum(self.terms(self.named(params), view))
 
     @lenient
-    def log_prior(self, params: Mapping[str, Any]) -> Array:
+    def log_prior(self, params: Values) -> Array:
         """The log prior density on the declared scale, with no Jacobian."""
         return jnp.asarray(self.prior.log_prob(self.named(params)), float)
 
-    def log_joint(self, params: Mapping[str, Any], data: Any) -> Array:
+    def log_joint(self, params: Values, data: Data) -> Array:
         """The log-likelihood plus the log-prior."""
         return self.log_likelihood(params, data) + self.log_prior(params)
 
@@ -134,7 +138,7 @@ class Model:
         Model.__init__(copy, **{name: getattr(self, name) for name in names} | changes)
         return copy
 
-    def prepare(self, data: Any) -> Any:
+    def prepare(self, data: Data) -> Data:
         """The users' data as `log_density` wants it. A subclass may build a design matrix here."""
         return data
 
@@ -145,12 +149,11 @@ class Model:
             return None if self.inner is None else self.inner.outcome
         return self.observed if isinstance(self.observed, str) else columns.ARRAY
 
-    def terms(self, p: Namespace, view: Any, key: Array | None = None) -> Array:
+    def terms(self, p: Namespace, view: Data, key: Array | None = None) -> Array:
         """The log-density as the user returned it, or that of the observed values."""
         noise = [jax.random.key(0) if key is None else key] if self.stochastic else []
-        with (
-            callers_settings() if type(self) is Model else nullcontext()
-        ):  # a family's code is ours
+        # The user's JAX settings apply to their own code, but not to that of a ready-made family.
+        with callers_settings() if type(self) is Model else nullcontext():
             found = self.log_density(p, view, *noise)
         if self.observed is not None:
             return log_prob(self._checked(found), self.response(view))
@@ -164,13 +167,13 @@ class Model:
             raise ModelError(f"The log-density must return a real JAX array, not {kind}.")
         return jnp.asarray(found, float)
 
-    def response(self, view: Any) -> Any:
+    def response(self, view: Data) -> Array:
         if (self.observed is True) == isinstance(view, Mapping):
             wanted = "one array" if self.observed is True else "a table or a mapping"
             raise DataError(f"With observed={self.observed!r}, the data must be {wanted}.")
         return view if self.observed is True else view[self.observed]
 
-    def named(self, params: Mapping[str, Any]) -> Namespace:
+    def named(self, params: Values) -> Namespace:
         """`params`, checked for names and shapes."""
         for name in params:
             if name not in vars(self.params):
@@ -184,33 +187,32 @@ class Model:
                 raise ModelError(f"{name!r} has shape {values[name].shape}, but needs {shape}.")
         return Namespace(values)
 
-    def layout(self, raws: Mapping[str, Any], batched: Callable[[str], bool]) -> Layout:
-        def trace(view: Any) -> None:
+    def layout(self, raws: Mapping[str, Data], batched: Callable[[str], bool]) -> Layout:
+        def trace(view: Data) -> None:
             kinds = vars(self.params)
             self.terms(Namespace({name: jnp.ones(kinds[name].shape) for name in kinds}), view)
             for kind in kinds.values():
                 if callable(kind.init):
                     kind.init(view)
 
-        key = "layout", tuple(suspended().items()), *raws  # stricter settings may refuse it
+        # The user's JAX settings are in the key, since stricter ones may refuse the same trace.
+        key = "layout", tuple(suspended().items()), *raws
         return self.cached(key, lambda: discover(trace, raws, batched))
 
-    def read(
-        self, data: Any, labels: Mapping[str, Any] | None = None
-    ) -> tuple[Layout, dict[str, Column]]:
+    def read(self, data: Data, labels: Codings | None = None) -> tuple[Layout, dict[str, Column]]:
         """The columns of one data set that this model uses, coded by `labels` if given."""
         raws = columns.split(self.prepare(data))
         layout = self.layout(raws, lambda _: False)
         return layout, columns.read_all(raws, dict(layout), labels)
 
     def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
-        """Whatever is traced or compiled for a model lives here, and so goes when it goes."""
+        """Whatever is traced or compiled for a model lives here, and so is freed with it."""
         if key not in self._memo:
             self._memo[key] = build()
         return self._memo[key]
 
     @staticmethod
-    def _checked(found: Any) -> dist.Distribution:
+    def _checked(found: object) -> dist.Distribution:
         if not isinstance(found, dist.Distribution):
             raise ModelError(
                 "With observed=, the log-density must return a NumPyro distribution. If it "
@@ -218,10 +220,10 @@ class Model:
             )
         return found
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("A Model is immutable. Make a changed copy with model.replace(...).")
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_memo": {}}
 
     def __repr__(self) -> str:
@@ -229,6 +231,6 @@ class Model:
         return f"Model({', '.join(self.params)}; {size} free dimension{'s' * (size != 1)})"
 
 
-def check_model(model: Any) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, Model):
         raise ModelError(f"Expected an ex.Model, not {type(model).__name__}. Wrap it in ex.Model.")

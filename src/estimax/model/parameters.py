@@ -8,12 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
+from estimax.errors import ModelError, check_count
+from estimax.types import Data, Numbers
 from jax import Array
+from jax.typing import ArrayLike
 from numpyro.distributions import biject_to, constraints
 
-from estimax.errors import ModelError, check_count
+from estimax.model.namespace import Namespace
 
 type Shape = int | Sequence[int] | None
+type Init = npt.ArrayLike | Callable[[Data], ArrayLike] | None
+type Limits = Callable[[Namespace], tuple[ArrayLike, ArrayLike]]
+type EndFlags = tuple[bool | np.ndarray, ...]
 
 
 class Parameter:
@@ -22,10 +29,11 @@ class Parameter:
     event: tuple[int, ...] = ()
     free_event: tuple[int, ...] = ()
     range: str
+    init: Numbers | Callable[[Data], ArrayLike] | None
     levels: tuple[str, ...] = ()  # names for the entries along the first axis
     columns: tuple[str, ...] = ()  # and along the second
 
-    def __init__(self, *, init: Any = None, shape: Shape = None):
+    def __init__(self, *, init: Init = None, shape: Shape = None):
         self.init = init if init is None or callable(init) else as_numbers(init)
         given = self.init.shape if isinstance(self.init, np.ndarray | Array) else ()
         stack = given[: max(len(given) - len(self.event), 0)] if shape is None else shape
@@ -35,7 +43,7 @@ class Parameter:
         if isinstance(self.init, np.ndarray):
             self.init = self.checked(self.init, "init")
 
-    def checked(self, value: Any, what: str, batch: tuple[int, ...] = ()) -> Any:
+    def checked(self, value: npt.ArrayLike, what: str, batch: tuple[int, ...] = ()) -> Numbers:
         """`value`, broadcast to this parameter's shape and known to lie in its range."""
         value = as_numbers(value)
         xp = np if isinstance(value, np.ndarray) else jnp
@@ -45,7 +53,9 @@ class Parameter:
         except ValueError:
             shapes = f"has shape {value.shape}, but the parameter has shape {self.shape}"
             raise ModelError(f"{what} {shapes}. Change it, or declare shape=.") from None
-        if xp is np and not (np.isfinite(value).all() and self.contains(value).all()):
+        if not isinstance(value, np.ndarray):  # a traced value has no numbers to check
+            return value
+        if not (np.isfinite(value).all() and self.contains(value).all()):
             shown = np.array2string(value, threshold=12)
             raise ModelError(f"{what} is {shown}, outside its range. Give {self.range}.")
         return value
@@ -57,24 +67,24 @@ class Parameter:
         raise NotImplementedError
 
     def log_jacobian(self, u: Array) -> Array:
-        """Of the map to the `independent` entries, summed over the stack."""
+        """The log-determinant of the map from `u` to the `independent` entries, over the stack."""
         raise NotImplementedError
 
     def contains(self, value: np.ndarray) -> np.ndarray:
         """Whether values lie in the range, bounds included."""
         raise NotImplementedError
 
-    def ends(self) -> tuple[Any, Any, Any]:
+    def ends(self) -> EndFlags:
         """Whether each free coordinate is logarithmic, and whether each end is a finite bound."""
         raise NotImplementedError
 
-    def at(self, p: Any) -> Parameter:
+    def at(self, p: Namespace) -> Parameter:
         """This kind, given the values `p` of the other parameters."""
         return self
 
     def on_bound(self, value: Array, moved: Array, pinned: Array) -> Array:
-        """The entries on a bound, given those that a held coordinate has `moved`, and those
-        among them that no free one can move."""
+        """Which entries lie on a bound. `moved` marks those that depend on a coordinate that has
+        run to its end, and `pinned` those among them that depend on no other coordinate."""
         return pinned
 
     def independent(self) -> np.ndarray:
@@ -89,7 +99,7 @@ class Parameter:
         return f"{type(self).__name__}({self.range}, shape {self.shape})"
 
 
-def as_numbers(value: Any) -> Any:
+def as_numbers(value: npt.ArrayLike) -> Numbers:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
         return jnp.asarray(value, float)
     try:
@@ -108,23 +118,27 @@ class Interval(Parameter):
         shape: For an array of such numbers. By default, the shape of `init`.
     """
 
-    limits: Callable[[Any], tuple[Any, Any]] | None = None  # of a range that moves with `p`
+    limits: Limits | None = None  # of a range that moves with `p`
 
-    def __init__(self, low: Any, high: Any, *, init: Any = None, shape: Shape = None):
+    def __init__(
+        self, low: npt.ArrayLike, high: npt.ArrayLike, *, init: Init = None, shape: Shape = None
+    ):
         self._set_bounds(low, high)
         super().__init__(init=init, shape=shape)
 
-    def _set_bounds(self, low: Any, high: Any) -> None:
+    def _set_bounds(self, low: npt.ArrayLike, high: npt.ArrayLike) -> None:
         self.low, self.high = np.asarray(low, float), np.asarray(high, float)
         if not np.all(self.low < self.high):
-            raise ModelError(f"The range from {low} to {high} is empty: low must be below high.")
+            raise ModelError(
+                f"The range from {low!s} to {high!s} is empty: low must be below high."
+            )
         if any(np.ptp(1 * np.isfinite(end)) for end in (self.low, self.high)):
             raise ModelError("A bound must be finite for all entries or none. Split the parameter.")
         self._below, self._above = (bool(np.isfinite(e).all()) for e in (self.low, self.high))
         self._from_zero = not self.low.any()
         self.range = f"a finite value from {self.low} to {self.high}"
 
-    def within(self, low: Any, high: Any) -> Interval:
+    def within(self, low: npt.ArrayLike, high: npt.ArrayLike) -> Interval:
         narrowed = copy.copy(self)
         narrowed._set_bounds(np.maximum(self.low, low), np.minimum(self.high, high))
         if isinstance(self.init, np.ndarray) and not narrowed.contains(self.init).all():
@@ -134,15 +148,13 @@ class Interval(Parameter):
     def on_bound(self, value: Array, moved: Array, pinned: Array) -> Array:
         return pinned if self.limits is None else moved
 
-    def moving(
-        self, limits: Callable[[Any], tuple[Any, Any]], below: bool, above: bool
-    ) -> Interval:
+    def moving(self, limits: Limits, below: bool, above: bool) -> Interval:
         """Narrowed further by `limits(p)`, which is finite `below` and `above` as these say."""
         kind = copy.copy(self)
         kind.limits, kind._below, kind._above = limits, self._below or below, self._above or above
         return kind
 
-    def at(self, p: Any) -> Interval:
+    def at(self, p: Namespace) -> Interval:
         if self.limits is None:
             return self
         kind: Any = copy.copy(self)
@@ -156,7 +168,7 @@ class Interval(Parameter):
             return jax.nn.sigmoid(u) * self.high + jax.nn.sigmoid(-u) * self.low
         if self._below:
             return jnp.exp(u) if self._from_zero else jnp.exp(u) + self.low
-        return self.high - jnp.exp(u) if self._above else u
+        return jnp.subtract(self.high, jnp.exp(u)) if self._above else u
 
     def unconstrain(self, value: Array) -> Array:
         if self._below and self._above:
@@ -176,21 +188,21 @@ class Interval(Parameter):
     def contains(self, value: np.ndarray) -> np.ndarray:
         return (value >= self.low) & (value <= self.high)
 
-    def ends(self) -> tuple[Any, Any, Any]:
+    def ends(self) -> EndFlags:
         return (self._below or self._above,) * 2 + (self._below and self._above,)
 
 
 class Real(Interval):
     """Any real number. It starts at 0 unless given `init`; see `Interval` for the arguments."""
 
-    def __init__(self, *, init: Any = None, shape: Shape = None):
+    def __init__(self, *, init: Init = None, shape: Shape = None):
         super().__init__(-np.inf, np.inf, init=init, shape=shape)
 
 
 class Positive(Interval):
     """A number from 0 up. It starts at 1 unless given `init`; see `Interval` for the arguments."""
 
-    def __init__(self, *, init: Any = None, shape: Shape = None):
+    def __init__(self, *, init: Init = None, shape: Shape = None):
         super().__init__(0, np.inf, init=init, shape=shape)
 
 
@@ -199,9 +211,9 @@ class Simplex(Parameter):
 
     range = "non-negative values that sum to 1"
 
-    def __init__(self, k: int, *, init: Any = None, shape: Shape = None):
+    def __init__(self, k: int, *, init: Init = None, shape: Shape = None):
         self.event, self.free_event = (check_count("k", k, 2),), (k - 1,)
-        self._even = np.log(np.arange(k - 1, 0, -1))
+        self._even = np.log(np.arange(k - 1, 0, -1))  # shifts u = 0 to equal probabilities
         super().__init__(init=init, shape=shape)
 
     def _log_parts(self, u: Array) -> Array:
@@ -223,7 +235,7 @@ class Simplex(Parameter):
     def contains(self, value: np.ndarray) -> np.ndarray:
         return (value >= 0).all(axis=-1) & (np.abs(value.sum(axis=-1) - 1) < 1e-6)
 
-    def ends(self) -> tuple[Any, Any, Any]:
+    def ends(self) -> EndFlags:
         return True, True, True
 
     def independent(self) -> np.ndarray:
@@ -236,7 +248,7 @@ class Simplex(Parameter):
 class Ordered(Parameter):
     """`k` increasing numbers, all above `low` if it is given."""
 
-    def __init__(self, k: int, *, low: float | None = None, init: Any = None, shape: Shape = None):
+    def __init__(self, k: int, *, low: float | None = None, init: Init = None, shape: Shape = None):
         self.event = self.free_event = (check_count("k", k),)
         self.low, self.high = -math.inf if low is None else float(low), math.inf
         self.range = f"increasing values above {self.low}"
@@ -258,7 +270,7 @@ class Ordered(Parameter):
     def contains(self, value: np.ndarray) -> np.ndarray:
         return np.diff(value, axis=-1, prepend=self.low) >= 0
 
-    def ends(self) -> tuple[Any, Any, Any]:
+    def ends(self) -> EndFlags:
         return self._gaps, self._gaps, False
 
     def on_bound(self, value: Array, moved: Array, pinned: Array) -> Array:
@@ -267,10 +279,10 @@ class Ordered(Parameter):
 
 
 class _Matrix(Parameter):
-    _constraint: Any
-    _offset: int  # of the last free diagonal
+    _constraint: constraints.Constraint
+    _offset: int  # the highest diagonal with free entries: 0 is the main one, -1 below it
 
-    def __init__(self, d: int, *, init: Any = None, shape: Shape = None):
+    def __init__(self, d: int, *, init: Init = None, shape: Shape = None):
         self.event = (check_count("d", d, 1 - self._offset),) * 2
         self.free_event = (int(self.independent().sum()),)
         super().__init__(init=init, shape=shape)
@@ -304,7 +316,7 @@ class Covariance(_Matrix):
     range = "a symmetric positive definite matrix"
     _constraint, _offset = constraints.positive_definite, 0
 
-    def ends(self) -> tuple[Any, Any, Any]:
+    def ends(self) -> EndFlags:
         diagonal = np.arange(self.free_event[0]) >= self.free_event[0] - self.event[0]
         return diagonal, diagonal, False
 
@@ -322,5 +334,5 @@ class Correlation(_Matrix):
         unit = np.isclose(np.diagonal(value, axis1=-1, axis2=-2), 1).all(axis=-1)
         return unit & super().contains(value)
 
-    def ends(self) -> tuple[Any, Any, Any]:
+    def ends(self) -> EndFlags:
         return True, True, True

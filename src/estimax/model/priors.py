@@ -9,16 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array
-from jax.core import Tracer
-from numpyro.distributions import constraints
-
 from estimax.errors import ModelError, explained, unknown
 from estimax.model.distributions import bounds, log_prob, unwrapped
+from jax import Array
+from jax.core import Tracer
+from jax.typing import ArrayLike
+from numpyro.distributions import constraints
+
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Correlation, Covariance, Interval, Ordered, Parameter, Simplex
 
-type Priors = Mapping[str, Any] | Callable[[Any], Any] | None
+type PriorPart = dist.Distribution | Callable[[Namespace], dist.Distribution]
+type Priors = Mapping[str, PriorPart] | Callable[[Namespace], ArrayLike] | None
 
 _STRUCTURED = {
     Simplex: constraints.simplex,
@@ -30,8 +32,8 @@ _STRUCTURED = {
 class _Traits(NamedTuple):
     """What holds of one prior whatever the other parameters are."""
 
-    low: Any
-    high: Any
+    low: np.ndarray | float
+    high: np.ndarray | float
     cuts_low: bool  # whether the declared range truncates it
     cuts_high: bool
     moves: tuple[bool, bool]  # whether each end depends on other parameters
@@ -59,7 +61,7 @@ class Prior:
                     f"that returns one, not {type(part).__name__}."
                 )
 
-    def distribution(self, name: str, p: Namespace) -> Any:
+    def distribution(self, name: str, p: Namespace) -> dist.Distribution:
         part = self.parts[name]
         found = part if isinstance(part, dist.Distribution) else part(p)
         if not isinstance(found, dist.Distribution) or found.support.is_discrete:
@@ -73,17 +75,17 @@ class Prior:
             raise ModelError(f"The prior of {name!r} has {shapes}. Declare it with shape=.")
         return found
 
-    def log_prob(self, p: Namespace, skip: Iterable[str] = ()) -> Any:
-        """The log-density, without the constants that are the priors of the names in `skip`."""
+    def log_prob(self, p: Namespace, skip: Iterable[str] = ()) -> Array | float:
+        """The log-density. A name in `skip` is fixed, so its prior is left out if constant."""
         if self.function is not None:
             return jnp.sum(self.function(p))
-        total: Any = 0.0
+        total: Array | float = 0.0
         for name, part in self.parts.items():
             if name not in skip or not isinstance(part, dist.Distribution):
                 total += jnp.sum(self.log_prob_of(name, self.distribution(name, p), p[name]))
         return total
 
-    def log_prob_of(self, name: str, distribution: Any, value: Any) -> Array:
+    def log_prob_of(self, name: str, distribution: dist.Distribution, value: Array) -> Array:
         """One parameter's prior, renormalised over its declared range."""
         return log_prob(distribution, value) - self._log_mass(name, distribution)
 
@@ -123,14 +125,14 @@ class Prior:
             whole = traits.support is type(_STRUCTURED[type(kind)])
         return None if whole else f"the range of {name!r} cuts off an unknown share of its prior"
 
-    def _limits(self, name: str, p: Namespace) -> tuple[Any, Any]:
+    def _limits(self, name: str, p: Namespace) -> tuple[ArrayLike, ArrayLike]:
         return bounds(unwrapped(self.distribution(name, p)))
 
-    def _log_mass(self, name: str, distribution: Any) -> Any:
-        """Of the part of a scalar prior that the declared range keeps, for each entry."""
+    def _log_mass(self, name: str, distribution: dist.Distribution) -> Array | float:
+        """For each entry, the log of the share of its prior that the declared range keeps."""
         kind: Any = self._declared[name]
         traits = self._traits[name]
-        mass: Any = 0.0
+        mass: Array | float = 0.0
         if traits.renormalised:
             inner = unwrapped(distribution)
             low, high = bounds(inner)
@@ -140,10 +142,9 @@ class Prior:
             if distribution.event_dim:
                 events = tuple(range(-distribution.event_dim, 0))
                 mass = jnp.sum(jnp.broadcast_to(mass, kind.shape), axis=events)
-        if isinstance(kind, Ordered) and traits.exchangeable:  # one ordering in k!
-            mass -= math.lgamma(kind.event[0] + 1) / (
-                1 if distribution.event_dim else kind.event[0]
-            )
+        if isinstance(kind, Ordered) and traits.exchangeable:  # 1 of k! orderings is allowed
+            k = kind.event[0]
+            mass -= math.lgamma(k + 1) / (1 if distribution.event_dim else k)
         return mass
 
     @cached_property
@@ -156,19 +157,17 @@ class Prior:
                     inner = unwrapped(self.distribution(name, p))
                     ends = zip(bounds(inner), (-np.inf, np.inf), strict=True)
                     low, high = (far if isinstance(e, Tracer) else np.asarray(e) for e, far in ends)
-                kind: Any = self._declared[name]
-                ranged = isinstance(kind, Interval | Ordered)
-                cuts_low = ranged and bool(np.any(kind.low > low))
-                cuts_high = ranged and bool(np.any(kind.high < high))
+                cuts_low = cuts_high = False
+                if isinstance(kind := self._declared[name], Interval | Ordered):
+                    cuts_low = bool(np.any(kind.low > low))
+                    cuts_high = bool(np.any(kind.high < high))
+                moves_low, moves_high = (isinstance(end, Tracer) for end in bounds(inner))
                 all_traits[name] = _Traits(
                     low,
                     high,
                     cuts_low,
                     cuts_high,
-                    moves=(
-                        isinstance(bounds(inner)[0], Tracer),
-                        isinstance(bounds(inner)[1], Tracer),
-                    ),
+                    moves=(moves_low, moves_high),
                     support=type(inner.support),
                     renormalised=(cuts_low or cuts_high) and _has_cdf(inner, p[name]),
                     exchangeable=inner.shape()[-1:] in ((), (1,)),
@@ -181,7 +180,7 @@ class Prior:
         return all_traits
 
 
-def _has_cdf(distribution: Any, value: Array) -> bool:
+def _has_cdf(distribution: dist.Distribution, value: Array) -> bool:
     try:
         distribution.cdf(value)
     except NotImplementedError:

@@ -3,18 +3,21 @@
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from estimax.errors import ModelError
+from estimax.solve.status import Ends
+from estimax.types import Data, Numbers
 from jax import Array
 
-from estimax.errors import ModelError
 from estimax.model.entries import Entries
-from estimax.model.namespace import Namespace
+from estimax.model.namespace import Namespace, Values
 from estimax.model.parameters import Interval, Parameter, Simplex, as_numbers
-from estimax.solve.status import Ends
+
+# On the unconstrained scale: where a start on a bound is put, and how far out any start may be.
+_JUST_INSIDE, _FURTHEST_START = 5, 200
 
 
 class Space:
@@ -56,11 +59,9 @@ class Space:
     def varies(self, name: str) -> bool:
         return bool(self._free[name].any())
 
-    def constrain(self, x: Any, given: Array) -> Namespace:
+    def constrain(self, x: Array | list[Array], given: Array) -> Namespace:
         """The parameters at `x`, which is a vector or a list of scalars."""
-        values: dict[str, Any] = (
-            dict(vars(self.entries.split(jnp.ones_like(given)))) if self._moving else {}
-        )
+        values = dict(vars(self.entries.split(jnp.ones_like(given)))) if self._moving else {}
         # A range may move with parameters whose own ranges move, in any declared order.
         for _ in range(self._moving + 1):
             for name, kind, u in self._blocks(x):
@@ -85,8 +86,8 @@ class Space:
     def push(self, x: Array, given: Array, direction: Array) -> Array:
         return jax.jvp(lambda x: self.declared(x, given), (x,), (direction,))[1]
 
-    def log_jacobian(self, x: Any, p: Namespace) -> Any:
-        total: Any = 0.0
+    def log_jacobian(self, x: Array | list[Array], p: Namespace) -> Array | float:
+        total: Array | float = 0.0
         for name, kind, u in self._blocks(x):
             kind = kind.at(p)
             if u is not None and isinstance(kind, Interval) and not self._free[name].all():
@@ -95,7 +96,7 @@ class Space:
                 total += kind.log_jacobian(u)
         return total
 
-    def unconstrain(self, given: Array, data: Any = None) -> Array:
+    def unconstrain(self, given: Array, data: Data = None) -> Array:
         """The start: `given` where it is not NaN, else the parameter's `init`, else its middle."""
         parts, values = [], {}
         for name, kind in self.kinds.items():
@@ -108,8 +109,8 @@ class Space:
             u = jnp.ravel(kind.at(Namespace(values)).unconstrain(values[name]))
             parts.append(u if self._free[name].all() else u[np.flatnonzero(self._free[name])])
         x = jnp.concatenate(parts)
-        # A start on a bound moves just inside it.
-        inside = jnp.where(jnp.isinf(x), 5 * jnp.sign(x), jnp.clip(x, -200, 200))
+        clipped = jnp.clip(x, -_FURTHEST_START, _FURTHEST_START)
+        inside = jnp.where(jnp.isinf(x), _JUST_INSIDE * jnp.sign(x), clipped)
         return jnp.where(jnp.isnan(x), 0, jnp.where(self.ends.logarithmic, inside, x))
 
     def on_bound(self, estimate: Array, moved: Array, pinned: Array) -> Array:
@@ -129,14 +130,14 @@ class Space:
         named = self.entries.split(values)
         return Namespace({name: kind.complete(named[name]) for name, kind in self.kinds.items()})
 
-    def _blocks(self, x: Any) -> Iterator[tuple[str, Parameter, Array | None]]:
+    def _blocks(self, x: Array | list[Array]) -> Iterator[tuple[str, Parameter, Array | None]]:
         start = 0
         for name, kind in self.kinds.items():
             free = self._free[name]
             stop = start + int(free.sum())
             if stop == start:
                 u = None
-            elif kind.shape == ():
+            elif kind.shape == () or isinstance(x, list):  # a list holds only scalar parameters
                 u = x[start]
             elif free.all():
                 u = x[start:stop].reshape(kind.free_shape)
@@ -150,22 +151,23 @@ class Space:
 def assign(
     kinds: Mapping[str, Parameter],
     entries: Entries,
-    options: Mapping[str, Mapping[str, Any] | None],
+    options: Mapping[str, Values | None],
     count: int | None = None,
-) -> tuple[Any, np.ndarray]:
+) -> tuple[Numbers, np.ndarray]:
     """`given` and `fixed` for a `Space`, from options such as `init`. The last one is `fixed`.
 
     If any value has a leading axis of `count` members, so has `given`.
     """
-    given: Any = np.full(entries.size, np.nan)
+    given: Numbers = np.full(entries.size, np.nan)
     fixed = np.zeros(entries.size, bool)
     for option, values in options.items():
         fixed[:] = False
-        if values is not None and not isinstance(values, Mapping):
+        if values is None:
+            continue
+        if not isinstance(values, Mapping):
             example = f"{option}={{{next(iter(kinds))!r}: 1.0}}"
             raise ModelError(f"{option} must map names to values, such as {example}.")
-        for label in values or ():
-            assert values is not None
+        for label in values:
             name, where = entries.locate(label)
             kind, value = kinds[name], as_numbers(values[label])
             if label != name:

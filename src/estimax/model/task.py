@@ -4,17 +4,17 @@ import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-
+import numpy.typing as npt
 from estimax.data import columns
 from estimax.data.arrays import Picked, Ragged, cut, pick
+from estimax.data.columns import Labels
 from estimax.data.layout import Layout
 from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, check_choice, unknown
 from estimax.model.independence import require_independent, require_terms
-from estimax.model.model import Model
 from estimax.model.objective import (
     GIVEN,
     WEIGHTS,
@@ -27,17 +27,23 @@ from estimax.model.objective import (
     objective_for,
 )
 from estimax.model.space import assign
+from estimax.types import Data, Numbers
+
+from estimax.model.model import Codings, Model
+from estimax.model.namespace import Values
+
+type Weights = npt.ArrayLike | str | None  # a value for each row, or the name of a column
 
 
 class Request(NamedTuple):
     """The options that say what is to be estimated, rather than how."""
 
     target: Target = "likelihood"
-    init: Mapping[str, Any] | None = None
-    fixed: Mapping[str, Any] | None = None
+    init: Values | None = None
+    fixed: Values | None = None
     missing: str = "raise"
-    frequency_weights: Any = None
-    sampling_weights: Any = None
+    frequency_weights: Weights = None
+    sampling_weights: Weights = None
     batch: bool | str | Sequence[str] = False
     by: str | Sequence[str] | None = None
 
@@ -48,7 +54,7 @@ class Request(NamedTuple):
         return None if self.sampling_weights is None else "sampling"
 
     @property
-    def weights(self) -> Any:
+    def weights(self) -> Data:
         return self.sampling_weights if self.frequency_weights is None else self.frequency_weights
 
     def check(self) -> None:
@@ -78,11 +84,11 @@ class Task:
     request: Request
     parts: tuple[Part, ...]
     count: int | None  # of members; None for one data set
-    labels: Mapping[str, Any] = field(default_factory=dict)  # of the categorical columns
+    labels: Codings = field(default_factory=dict)  # of the categorical columns
     groups: Mapping[str, np.ndarray] = field(default_factory=dict)  # each member's `by` values
     kept: np.ndarray | None = None  # the rows of `data` in use, if not each one once
     dropped: int = 0
-    data: Any = None  # as it was given, for columns that the model does not read
+    data: Data = None  # as it was given, for columns that the model does not read
 
     def __post_init__(self) -> None:
         if isinstance(observed := self.model.observed, str):
@@ -115,7 +121,7 @@ class Task:
         found = {}
         for name, raw in ({} if self.data is None else columns.split(self.data)).items():
             if name != columns.ARRAY:
-                with suppress(DataError):  # dates, say
+                with suppress(DataError):  # a column that is not numbers or labels, such as dates
                     found[name] = columns.read(name, raw)
         if self.kept is not None and found:
             rows = statistics.mode(column.values.shape[:1] for column in found.values())
@@ -129,15 +135,16 @@ class Task:
             for name in self.objective.shapes
         }
 
-    def changed(self, given: Any = None, **signature: Any) -> Task:
+    def changed(self, given: Numbers | None = None, **signature: object) -> Task:
         """The same data with other starting or fixed values, or another target."""
         parts = []
         for objective, own, shared, members in self.parts:
             if given is not None:
                 own, shared = ({n: v for n, v in d.items() if n != GIVEN} for d in (own, shared))
-                (own if given.ndim > 1 else shared)[GIVEN] = (
-                    given[members] if given.ndim > 1 else given
-                )
+                if given.ndim > 1:
+                    own[GIVEN] = given[members]
+                else:
+                    shared[GIVEN] = given
             objective = objective.variant(**signature) if signature else objective
             parts.append(Part(objective, own, shared, members))
         return replace(self, parts=tuple(parts))
@@ -165,12 +172,8 @@ class Task:
                     elif values.values is not None:
                         arrays[name] = values.run(place)
                 request = self.request._replace(batch=False, by=None)
-                return alone(
-                    bind(objective.model, objective.signature, arrays, request),
-                    arrays,
-                    self,
-                    request,
-                )
+                unpadded = bind(objective.model, objective.signature, arrays, request)
+                return alone(unpadded, arrays, self, request)
         raise DataError(f"Member {index} of the batch has no data.")
 
 
@@ -196,7 +199,7 @@ def bind(model: Model, signature: Signature, arrays: Inputs, request: Request) -
 
 
 def read_arrays(
-    raws: dict[str, Any], layout: Layout, weights: Any, labels: Any = None
+    raws: dict[str, Data], layout: Layout, weights: Weights, labels: Codings | None = None
 ) -> dict[str, columns.Column]:
     """The columns in use, with the weights as one more."""
     found = columns.read_all(raws, dict(layout), labels)
@@ -212,15 +215,15 @@ def read_arrays(
 
 def unshaped(
     model: Model, layout: Layout, request: Request, count: int | None
-) -> tuple[Signature, Any]:
-    """A form that still lacks its shapes, and the starting and fixed values."""
+) -> tuple[Signature, Numbers]:
+    """A signature that still lacks its shapes, and the starting and fixed values."""
     kinds = vars(model.params) if request.target == "likelihood" else model.prior.kinds
     options = {"init": request.init, "fixed": request.fixed}
     given, fixed = assign(kinds, model.entries, options, count)
     return Signature(request.target, layout, (), fixed.tobytes(), None), given
 
 
-def labels_of(found: Mapping[str, columns.Column]) -> dict[str, Any]:
+def labels_of(found: Mapping[str, columns.Column]) -> dict[str, Labels]:
     return {name: column.labels for name, column in found.items() if column.labels is not None}
 
 
@@ -230,7 +233,7 @@ def complete_rows(arrays: Inputs, names: Sequence[str], axes: int = 1) -> np.nda
     return ~np.any([gap.any(axis=tuple(range(axes, gap.ndim))) for gap in gaps], axis=0)
 
 
-def one_data_set(model: Model, data: Any, request: Request, labels: Any = None) -> Task:
+def one_data_set(model: Model, data: Data, request: Request, labels: Codings | None = None) -> Task:
     raws = columns.split(model.prepare(data))
     layout = model.layout(raws, lambda _: False)
     found = read_arrays(raws, layout, request.weights, labels)

@@ -5,11 +5,12 @@ is not differentiated: the integrand alone carries the derivative.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from estimax.types import Numbers
 from jax import Array, lax
 
 type LogDensity = Callable[[Array], Array]
@@ -20,7 +21,10 @@ _LEGENDRE = np.polynomial.Legendre.basis(6)
 _INNER = np.r_[-1, _LEGENDRE.deriv().roots().real, 1]
 _LOBATTO = _INNER, 2 / (42 * _LEGENDRE(_INNER) ** 2)
 _EDGES = np.sinh(np.linspace(-4.1, 4.1, 129))  # a second sinh takes them to 1e13 widths
-_SPLITS = 96
+_SPLITS = 96  # how many times the least certain panel is halved
+_REACH = 40  # standard deviations about the mean that a sum over integers covers
+_NEGLIGIBLE = 200  # a node whose log-mass is this far below the greatest counts for nothing
+HEAVY_TAIL = 1e-3  # if the `far` nodes give this share of an integral, it does not converge
 LEAK = 1e-5  # how far from one a density may integrate: some special functions err by 1e-6
 _EVERY, _SPACED = 2048, 1024  # integers that are summed one by one, and then by strides
 
@@ -32,7 +36,9 @@ class Rule(NamedTuple):
     log_weights: Array
 
 
-def over_integers(low: Any, high: Any, mean: Any, spread: Any, shape: tuple[int, ...]) -> Rule:
+def over_integers(
+    low: Numbers | float, high: Numbers | float, mean: Array, spread: Array, shape: tuple[int, ...]
+) -> Rule:
     """Every integer that matters, or for a very wide distribution evenly spaced ones."""
     count = _EVERY + _SPACED
     if not any(isinstance(end, jax.core.Tracer) for end in (low, high)):
@@ -42,8 +48,8 @@ def over_integers(low: Any, high: Any, mean: Any, spread: Any, shape: tuple[int,
         jnp.broadcast_to(lax.stop_gradient(jnp.asarray(each, float)), shape)
         for each in (low, high, mean, spread)
     )
-    first = jnp.maximum(low, jnp.floor(mean - 40 * spread))
-    left = jnp.minimum(high, mean + 40 * spread) - first - _EVERY
+    first = jnp.maximum(low, jnp.floor(mean - _REACH * spread))
+    left = jnp.minimum(high, mean + _REACH * spread) - first - _EVERY
     stride = 2 * jnp.floor(jnp.maximum(left, 0) / (2 * _SPACED) + 0.5) + 1
     k = _leading(np.arange(count), shape)
     nodes = first + jnp.where(k < _EVERY, k, _EVERY + (k - _EVERY + 0.5) * stride - 0.5)
@@ -58,7 +64,13 @@ class Panels:
     slope, and which is centred on the mode so that the data's units do not matter.
     """
 
-    def __init__(self, log_f: LogDensity, low: Any, high: Any, shape: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self,
+        log_f: LogDensity,
+        low: Numbers | float,
+        high: Numbers | float,
+        shape: tuple[int, ...] = (),
+    ) -> None:
         self._log_f, self._shape = lambda y: lax.stop_gradient(log_f(y)), shape
         self._low, self._high = (
             jnp.broadcast_to(lax.stop_gradient(jnp.asarray(end, float)), shape)
@@ -103,7 +115,7 @@ class Panels:
         y, slope = self._place(self._centre + self._width * jnp.sinh(t))
         return y, slope + jnp.log(self._width * jnp.cosh(t))
 
-    def _log_height(self, y: Array, log_weight: Array, peak: Any = None) -> Array:
+    def _log_height(self, y: Array, log_weight: Array, peak: float | None = None) -> Array:
         found = self._log_f(y) + log_weight - (self._peak if peak is None else peak)
         return jnp.where(jnp.isfinite(found), found, -np.inf)
 
@@ -117,9 +129,8 @@ class Panels:
 
         def around(grid: Array) -> tuple[Array, Array]:
             best = jnp.argmax(heights(grid), axis=0)
-            return _at(grid, jnp.maximum(best - 1, 0)), _at(
-                grid, jnp.minimum(best + 1, len(grid) - 1)
-            )
+            before, after = jnp.maximum(best - 1, 0), jnp.minimum(best + 1, len(grid) - 1)
+            return _at(grid, before), _at(grid, after)
 
         far = 10.0 ** np.arange(-16, 20, 0.125)
         grid = _leading(np.r_[-far[::-1], 0, far], self._shape) + jnp.zeros(self._shape)
@@ -129,13 +140,15 @@ class Panels:
         width = _at(reach, jnp.argmax(sides < sides[0] - 0.5, axis=0))
         return jnp.asarray(centre), width, jnp.max(sides, axis=0) + jnp.log(width)
 
-    def _nodes(self, left: Array, right: Array, rule: Any = _GAUSS) -> tuple[Array, Array]:
+    def _nodes(
+        self, left: Array, right: Array, rule: tuple[np.ndarray, ...] = _GAUSS
+    ) -> tuple[Array, Array]:
         points, weights = (_leading(each, self._shape) for each in rule)
         half = (right - left) / 2
         y, slope = self._stretch(left + half * (points + 1))
         return y, slope + jnp.log(weights * half)
 
-    def _mass(self, left: Array, right: Array, rule: Any = _GAUSS) -> Array:
+    def _mass(self, left: Array, right: Array, rule: tuple[np.ndarray, ...] = _GAUSS) -> Array:
         return jnp.sum(jnp.exp(jax.vmap(self._log_height)(*self._nodes(left, right, rule))), 0)
 
     def _refine(self) -> tuple[Array, Array]:
@@ -162,7 +175,7 @@ class Panels:
         return left, right
 
 
-def integrate(rule: Rule, log_f: LogDensity, total: Callable[[Array, Array], Any]) -> Any:
+def integrate[T](rule: Rule, log_f: LogDensity, total: Callable[[Array, Array], T]) -> T:
     """The sum over all nodes of `total(y, mass)`, a group at a time to bound the memory.
 
     A node with no mass is moved to the heaviest one, where every derivative is finite.
@@ -171,13 +184,13 @@ def integrate(rule: Rule, log_f: LogDensity, total: Callable[[Array, Array], Any
     flat = Rule(*(a.reshape(-1, *a.shape[2:]) for a in rule))
     heights = lax.stop_gradient(jax.vmap(log_f)(flat.nodes)) + flat.log_weights
     heights = jnp.where(jnp.isfinite(heights), heights, -np.inf)
-    counts = (heights > jnp.max(heights, axis=0) - 200).reshape(rule.nodes.shape)
+    counts = (heights > jnp.max(heights, axis=0) - _NEGLIGIBLE).reshape(rule.nodes.shape)
     nodes = jnp.where(counts, rule.nodes, _at(flat.nodes, jnp.argmax(heights, axis=0)))
 
-    def node(y: Array, log_weight: Array) -> Any:
+    def node(y: Array, log_weight: Array) -> T:
         return total(y, jnp.exp(log_f(y) + log_weight))
 
-    def group(each: tuple[Array, Array]) -> Any:
+    def group(each: tuple[Array, Array]) -> T:
         return jax.tree.map(lambda a: jnp.sum(a, axis=0), jax.vmap(node)(*each))
 
     sums = lax.map(group, (nodes, jnp.where(counts, rule.log_weights, -np.inf)))

@@ -1,22 +1,22 @@
 """Exact quantiles of scalar distributions, where NumPyro has none."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
+from jax.typing import ArrayLike
 from scipy import special
 
 from estimax.model.distributions import log_prob, unwrapped
 from estimax.simulate.simulation import ends
 
-_MOST_COUNTED = 4000
+_MOST_COUNTED = 4000  # integers that are tried in turn before a discrete quantile is given up
 
 
-def quantile(distribution: Any, q: Array) -> Array:
+def quantile(distribution: dist.Distribution, q: Array) -> Array:
     """At each of the levels `q`, along a first axis; NaN for a count that is too large to reach.
 
     Raises `NotImplementedError` or `ImportError` if there is no formula.
@@ -30,8 +30,8 @@ def quantile(distribution: Any, q: Array) -> Array:
     return _continuous(unwrapped(distribution), q)
 
 
-def _continuous(d: Any, q: Array) -> Array:
-    def each(values: Any) -> Array:
+def _continuous(d: dist.Distribution, q: Array) -> Array:
+    def each(values: ArrayLike) -> Array:
         return jnp.broadcast_to(values, q.shape)
 
     if isinstance(d, dist.Gamma):
@@ -43,7 +43,7 @@ def _continuous(d: Any, q: Array) -> Array:
     return jax.vmap(lambda q: jnp.broadcast_to(d.icdf(q), q.shape))(q)
 
 
-def _on_host(function: Callable[..., Any], *arguments: Any) -> Array:
+def _on_host(function: Callable[..., np.ndarray], *arguments: Array) -> Array:
     q = arguments[-1]
     like = jax.ShapeDtypeStruct(q.shape, q.dtype)
     return jax.pure_callback(
@@ -51,7 +51,7 @@ def _on_host(function: Callable[..., Any], *arguments: Any) -> Array:
     )
 
 
-def _by_counting(distribution: Any, q: Array) -> Array:
+def _by_counting(distribution: dist.Distribution, q: Array) -> Array:
     low = jnp.broadcast_to(jnp.asarray(ends(distribution)[0], float), distribution.shape())
 
     def chance(count: Array) -> Array:

@@ -9,16 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array, lax
-from jax.typing import ArrayLike
-
 from estimax.environment import has_doubles, on_cpu
 from estimax.model.distributions import unwrapped
 from estimax.model.gamma import sine, stirling_tail
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 type Shape = tuple[int, ...]
 
-_BLOCK = 64
+_BLOCK = 64  # values drawn together; a block repeats until its last one is accepted
 _SMALL_MEAN = 30  # below it, counting up is quicker than rejection
 
 
@@ -28,9 +27,8 @@ def draw(distribution: dist.Distribution, key: Array, shape: Shape | None = None
     inner = unwrapped(distribution)
     sampler = _SAMPLERS.get(type(inner).sample)
     if sampler is None or not has_doubles() or not math.prod(shape):
-        return (
-            distribution if shape == distribution.batch_shape else distribution.expand(shape)
-        ).sample(key)
+        whole = distribution if shape == distribution.batch_shape else distribution.expand(shape)
+        return whole.sample(key)
     return sampler(inner, key, shape + distribution.event_shape)
 
 
@@ -112,7 +110,7 @@ def _counts(
     small, large = (mean >= 0) & (mean < _SMALL_MEAN), (mean >= _SMALL_MEAN) & (mean < 2.0**63)
     a, b, centre, height = hat
 
-    def count_up(now: tuple[Array, ...]) -> tuple[Array, ...]:
+    def count_up(now: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         k, chance, left, count = now
         return k + 1, chance * ratio(k), left - chance, count + (left > chance)
 

@@ -2,25 +2,26 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from numpyro.distributions import constraints
-
 from estimax.data import columns
 from estimax.data.columns import ARRAY, describe
 from estimax.environment import on_cpu
 from estimax.errors import ModelError, explained
+from estimax.model.objective import Inputs, Objective
+from estimax.structure.program import Program
+from estimax.types import Numbers
+from jax import Array
+from numpyro.distributions import Distribution, constraints
+
 from estimax.model.distributions import bounds, count_trials, log_prob, unwrapped
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
-from estimax.model.objective import Inputs, Objective
 from estimax.simulate.quadrature import LogDensity, Panels, Rule, over_integers
 from estimax.simulate.samplers import draw
-from estimax.structure.program import Program
 
 type Route = Literal["distribution", "support", "simulate"]
 type Sampler = Callable[[Array], Inputs]
@@ -52,7 +53,7 @@ def response(objective: Objective) -> str:
     return objective.rows[0]
 
 
-def distribution(objective: Objective, p: Namespace, inputs: Inputs) -> Any:
+def distribution(objective: Objective, p: Namespace, inputs: Inputs) -> Distribution:
     """That of the observed column, with one batch entry for each of its values."""
     found = objective.model.log_density(p, objective.view(inputs))
     shape = objective.shapes[response(objective)]
@@ -105,7 +106,7 @@ def rule(objective: Objective, p: Namespace, inputs: Inputs) -> Rule | None:
     return rule_for(distribution(objective, p, inputs))
 
 
-def rule_for(found: Any) -> Rule | None:
+def rule_for(found: Distribution) -> Rule | None:
     if found.event_dim:
         return None
     if not found.is_discrete:
@@ -123,11 +124,11 @@ def rule_for(found: Any) -> Rule | None:
     return over_integers(*ends(found), mean, spread, found.batch_shape)
 
 
-def is_binary(found: Any) -> bool:
+def is_binary(found: Distribution) -> bool:
     return isinstance(unwrapped(found).support, type(constraints.boolean))
 
 
-def ends(found: Any) -> tuple[Any, Any]:
+def ends(found: Distribution) -> tuple[Numbers | float, Numbers | float]:
     """The least and the greatest value that a distribution gives."""
     return (0, 1) if is_binary(found) else bounds(found)
 
@@ -154,8 +155,9 @@ def sampler(objective: Objective, p: Namespace, inputs: Inputs) -> Sampler:
     return one
 
 
-def each_draw(function: Callable[[Any], Inputs], items: Any) -> Inputs:
-    """On a CPU in turn: side by side, each would wait for the last value of all to be accepted."""
+def each_draw[T](function: Callable[[T], Inputs], items: T) -> Inputs:
+    """Map over `items`. A CPU takes them in turn, since vectorised rejection sampling would
+    repeat every draw until the last one is accepted."""
     return jax.lax.map(function, items, batch_size=None if on_cpu() else 100)
 
 
