@@ -10,27 +10,27 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jax import Array, lax
+from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
+
 from estimax.bayes.metric import root_of
 from estimax.bayes.modes import MOST_DENSE, Modes, find_modes, heaviest, missed_mode
 from estimax.bayes.sampling import conclude, posterior_task
 from estimax.environment import lenient
 from estimax.errors import ModelError, check_choice, check_count, check_dense
-from estimax.model.objective import GIVEN, Inputs, Objective
-from estimax.parallel.members import each_member
-from estimax.results.pareto import psis
-from estimax.results.posterior import Posterior
-from estimax.results.trust import MOST_PARETO_K, Checks, Trouble
-from estimax.solve.derivatives import with_gradient
-from estimax.types import Data
-from jax import Array, lax
-from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
-
 from estimax.estimate import kernels
 from estimax.estimate.engine import Settings, maximise
 from estimax.model.model import Model
 from estimax.model.namespace import Values
+from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.task import Request, Task, Weights
+from estimax.parallel.members import each_member
+from estimax.results.pareto import psis
+from estimax.results.posterior import Posterior
+from estimax.results.trust import MOST_PARETO_K, Checks, Trouble
 from estimax.simulate.seeds import Seed, as_generator, as_key
+from estimax.solve.derivatives import with_gradient
+from estimax.types import Data
 
 # On the host every result is a NumPy array, whatever the kernel itself is declared to return.
 _few_at_a_time: Callable[..., Any] = partial(each_member, most=8, purpose="large")

@@ -7,14 +7,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import numpyro.distributions as dist
+from scipy import special
+
 from estimax.data import columns
 from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, check_choice
+from estimax.model.namespace import Namespace
 from estimax.results.table import Table, Tabular
 from estimax.types import Data
-from scipy import special
-
-from estimax.model.namespace import Namespace
 
 _LOG_TWO_PI = math.log(2 * math.pi)
 

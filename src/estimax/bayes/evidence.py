@@ -8,23 +8,23 @@ from typing import Protocol
 import jax
 import numpy as np
 import numpy.typing as npt
+from scipy import optimize, special
+
+from estimax.bayes.approximate import gaussian_at_mode
 from estimax.bayes.metric import root_of
 from estimax.bayes.modes import find_modes
 from estimax.environment import lenient
 from estimax.errors import ModelError, check_choice, warn
+from estimax.model.model import Model
 from estimax.model.objective import Inputs, Objective
+from estimax.model.parameters import Interval, Simplex
+from estimax.model.task import Task
 from estimax.parallel.kernels import kernel_for
 from estimax.results.diagnostics import effective_size
 from estimax.results.posterior import Posterior
 from estimax.results.table import Cells, Table, Tabular, digits_for
-from estimax.types import Data
-from scipy import optimize, special
-
-from estimax.bayes.approximate import gaussian_at_mode
-from estimax.model.model import Model
-from estimax.model.parameters import Interval, Simplex
-from estimax.model.task import Task
 from estimax.simulate.seeds import Seed, as_generator
+from estimax.types import Data
 
 _PROPOSALS = 4  # for each posterior draw, since they are cheap and independent
 _MOST_ERROR = 0.2  # in the log evidence, before a warning: about 20% of a Bayes factor

@@ -8,23 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from estimax.data.arrays import padded
-from estimax.environment import lenient
-from estimax.errors import DataError, ModelError, listed
-from estimax.model.objective import Inputs, Objective
-from estimax.parallel.chunks import in_chunks
-from estimax.parallel.kernels import kernel_for
-from estimax.results.table import Table, Tabular, digits_for
-from estimax.types import Data
 from scipy import special
 
 from estimax.bayes.evidence import log_probabilities
+from estimax.data.arrays import padded
+from estimax.environment import lenient
+from estimax.errors import DataError, ModelError, listed
 from estimax.model import diagnose
 from estimax.model.batches import make_task
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace, Values
+from estimax.model.objective import Inputs, Objective
 from estimax.model.space import assign
 from estimax.model.task import Request, Weights
+from estimax.parallel.chunks import in_chunks
+from estimax.parallel.kernels import kernel_for
+from estimax.results.table import Table, Tabular, digits_for
+from estimax.types import Data
 
 _MOST_POINTS, _CHUNK = 20_000_000, 2000
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from estimax.bayes.nuts import MOST_DEPTH, STATS, Chain, Orders, Record
-from estimax.results.trust import MOST_DIVERGENT
 
 from estimax.bayes import metric as metrics
+from estimax.bayes.nuts import MOST_DEPTH, STATS, Chain, Orders, Record
+from estimax.results.trust import MOST_DIVERGENT
 
 _FIRST = ((25, 5), (35, 6), (60, 8))  # the length and the greatest tree depth of early windows
 _LATER, _LAST = (150, 150, 200, 200), 80  # further windows, and the one that tunes the step size

@@ -7,20 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from estimax.data import columns
-from estimax.environment import lenient
-from estimax.errors import DataError, ModelError
-from estimax.structure.program import Program
-from estimax.types import Data, Numbers
 from jax import Array
 from numpyro import handlers
 from numpyro.distributions import Distribution, constraints
 from numpyro.infer import init_to_feasible
 
+from estimax.data import columns
+from estimax.environment import lenient
+from estimax.errors import DataError, ModelError
 from estimax.model.distributions import log_prob, unwrapped
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace, Values
 from estimax.model.parameters import Correlation, Covariance, Ordered, Parameter, Real, Simplex
+from estimax.structure.program import Program
+from estimax.types import Data, Numbers
 
 type _Site = Mapping[str, Any]  # as NumPyro's trace records one
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
+
 from estimax.data.columns import rows_named
 from estimax.environment import has_doubles, is_traced, lenient
 from estimax.errors import (
@@ -18,21 +20,19 @@ from estimax.errors import (
     listed,
     warn,
 )
+from estimax.estimate import cluster, drivers, kernels, multistart, stochastic, traced
 from estimax.estimate.precision import refuse_blurred
+from estimax.model import diagnose
+from estimax.model.namespace import Values
 from estimax.model.space import assign
+from estimax.model.task import Task
 from estimax.parallel.kernels import kernel_for
 from estimax.parallel.members import map_members
 from estimax.results.context import Metadata, Source
 from estimax.results.fit import Fit, Optimum
+from estimax.simulate.seeds import Seed, as_key
 from estimax.solve.status import Reason
 from estimax.types import Numbers
-from jax.typing import DTypeLike
-
-from estimax.estimate import cluster, drivers, kernels, multistart, stochastic, traced
-from estimax.model import diagnose
-from estimax.model.namespace import Values
-from estimax.model.task import Task
-from estimax.simulate.seeds import Seed, as_key
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -9,25 +9,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+
 from estimax.data import columns
 from estimax.data.columns import ARRAY, rows_named
 from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, check_choice, check_count, warn
+from estimax.estimate.engine import Settings, maximise, raise_for_data
 from estimax.information.bound import Spread
 from estimax.information.quantity import quantity
-from estimax.model.objective import GIVEN, Inputs, Objective
-from estimax.parallel.kernels import kernel_for
-from estimax.results.table import Cells, Table, Tabular
-from estimax.types import Data
-from jax import Array
-
-from estimax.estimate.engine import Settings, maximise, raise_for_data
 from estimax.model.batches import make_task
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace, Values
+from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.task import Request, Task
+from estimax.parallel.kernels import kernel_for
+from estimax.results.table import Cells, Table, Tabular
 from estimax.simulate import simulation
 from estimax.simulate.quadrature import HEAVY_TAIL, LEAK, far, integrate
+from estimax.types import Data
 
 _STEP = 1e-5  # of the central differences, near the cube root of double precision
 _MATCHED = 1e-6  # the largest miss of a standardised moment that counts as a solution

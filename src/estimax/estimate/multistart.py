@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+
 from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.results.fit import Optimum, array_module
 from estimax.solve.status import Reason, Status, is_valid, status_of
 from estimax.types import Numbers
-from jax import Array
 
 
 def another_start(

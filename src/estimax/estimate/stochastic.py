@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
+
 from estimax.accelerate import compiled
 from estimax.data.arrays import floats, pick
 from estimax.environment import is_traced
@@ -15,11 +17,9 @@ from estimax.model.independence import require_independent, require_terms
 from estimax.model.objective import GIVEN, KEY, WEIGHTS, Inputs, Objective
 from estimax.parallel.chunks import progress_bar
 from estimax.parallel.kernels import kernel_for
+from estimax.simulate.seeds import Seed, as_generator, as_key
 from estimax.solve.newton import off_round_numbers
 from estimax.types import Numbers
-from jax import Array, lax
-
-from estimax.simulate.seeds import Seed, as_generator, as_key
 
 if TYPE_CHECKING:
     import optax

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from estimax.environment import lenient
-from estimax.results.fit import Fit
-from estimax.types import Data
 from jax.typing import DTypeLike
 
+from estimax.environment import lenient
 from estimax.estimate.engine import Executor, Method, Settings, estimate
 from estimax.model.batches import make_task
 from estimax.model.model import Model
 from estimax.model.namespace import Values
 from estimax.model.task import Request, Weights
+from estimax.results.fit import Fit
 from estimax.simulate.seeds import Seed
+from estimax.types import Data
 
 
 @lenient

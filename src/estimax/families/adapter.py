@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 import numpyro.distributions as dist
-from estimax.errors import ModelError, unknown
-from estimax.types import Data
 from numpyro.distributions import constraints
 
+from estimax.errors import ModelError, unknown
 from estimax.families.base import (
     Family,
     Kinds,
@@ -23,6 +22,7 @@ from estimax.families.base import (
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval, Parameter
+from estimax.types import Data
 
 
 @remembered

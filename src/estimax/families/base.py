@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from estimax.data import columns
-from estimax.data.layout import View
-from estimax.errors import DataError, ModelError, listed
-from estimax.simulate.simulation import sampler
-from estimax.types import Data
 from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 
+from estimax.data import columns
+from estimax.data.layout import View
+from estimax.errors import DataError, ModelError, listed
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter
 from estimax.model.task import Request, bind, unshaped
+from estimax.simulate.simulation import sampler
+from estimax.types import Data
 
 type Observed = str | bool
 type Kinds = dict[str, Parameter]

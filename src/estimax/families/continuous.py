@@ -9,16 +9,16 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from estimax.errors import check_count
-from estimax.types import Data
 from jax import Array
 from jax.scipy.special import gammaln
 
+from estimax.errors import check_count
 from estimax.families import densities
 from estimax.families.base import Centre, Kinds, Observed, family, remembered, started_by
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Covariance, Interval, Positive, Real
+from estimax.types import Data
 
 _UNCHECKED = {"validate_args": False}  # the model makes these checks itself
 

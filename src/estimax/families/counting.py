@@ -6,12 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from estimax.errors import DataError, ModelError
-from estimax.types import Data
 from jax import Array
 from jax.scipy.special import gammaln
 from numpyro.distributions import Distribution, constraints
 
+from estimax.errors import DataError, ModelError
 from estimax.families import densities, mixtures, tails
 from estimax.families.base import (
     Density,
@@ -27,6 +26,7 @@ from estimax.families.base import (
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Positive
+from estimax.types import Data
 
 _STAND_INS = 256  # values drawn from a histogram, from which the parameters start
 

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from estimax.errors import DataError
-from estimax.model.gamma import SHIFT, polynomial, stirling_tail
-from estimax.solve.linalg import SMALL_MATRIX, eliminate
 from jax import Array
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 from scipy.special import zeta
 
+from estimax.errors import DataError
+from estimax.model.gamma import SHIFT, polynomial, stirling_tail
 from estimax.simulate.samplers import draw
+from estimax.solve.linalg import SMALL_MATRIX, eliminate
 
 _SERIES_BELOW = 0.01  # nearer to zero than this, a ratio is taken from its Taylor series
 _MOST_UNROLLED = 4  # a few columns vectorise far better one by one than as a thin matrix

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+
 from estimax.data import columns
 from estimax.data.columns import ARRAY, Column, Labels
 from estimax.errors import DataError, ModelError, check_count, listed, optional, unknown
 from estimax.types import Data
-from jax import Array
 
 if TYPE_CHECKING:
     from formulaic import Formula, ModelMatrix, ModelSpec

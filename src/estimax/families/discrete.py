@@ -8,12 +8,11 @@ from collections.abc import Hashable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from estimax.data import columns
-from estimax.errors import ModelError, check_count
-from estimax.types import Data
 from jax import Array
 from numpyro.distributions import Distribution
 
+from estimax.data import columns
+from estimax.errors import ModelError, check_count
 from estimax.families import densities
 from estimax.families.base import (
     Family,
@@ -29,6 +28,7 @@ from estimax.families.design import coded, raw_columns
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval, Positive, Simplex
+from estimax.types import Data
 
 
 def log_chances(p: Namespace, name: str) -> tuple[Array, Array]:

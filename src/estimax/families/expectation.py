@@ -8,30 +8,30 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+
 from estimax.environment import is_traced, lenient
 from estimax.errors import DataError, ModelError, check_count, warn
+from estimax.estimate.engine import Settings, maximise, raise_for_data
+from estimax.families import gaussians
+from estimax.families.mixtures import Mixture
 from estimax.families.steps import Numerical, Step, log_parts
 from estimax.information.design import check_values
+from estimax.model import diagnose
+from estimax.model.batches import make_task
 from estimax.model.independence import require_independent
+from estimax.model.model import Model
+from estimax.model.namespace import Values
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.model.task import Request, Task, Weights, alone
 from estimax.parallel.chunks import progress_bar
 from estimax.parallel.kernels import kernel_for
 from estimax.results.context import Metadata, Source
 from estimax.results.fit import Fit
+from estimax.simulate.seeds import Seed, as_generator
 from estimax.simulate.simulation import observed_column
 from estimax.solve.status import Reason, is_valid
 from estimax.types import Data
-from jax import Array
-
-from estimax.estimate.engine import Settings, maximise, raise_for_data
-from estimax.families import gaussians
-from estimax.families.mixtures import Mixture
-from estimax.model import diagnose
-from estimax.model.batches import make_task
-from estimax.model.model import Model
-from estimax.model.namespace import Values
-from estimax.model.task import Request, Task, Weights, alone
-from estimax.simulate.seeds import Seed, as_generator
 
 _MOST_FOR_RESTARTS = 10_000  # rows; larger data are sampled until the best start is known
 _MOST_FOR_SUMS = 1000  # parameters; beyond this the Hessian waits until it is asked for

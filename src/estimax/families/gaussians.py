@@ -13,24 +13,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
+
 from estimax.accelerate import compiled
 from estimax.data.arrays import floats, padded
 from estimax.environment import on_cpu
+from estimax.estimate import kernels
+from estimax.families.continuous import is_gaussian
+from estimax.families.steps import THINNEST, Step
+from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
+from estimax.model.parameters import Covariance, Positive, Real, Simplex
+from estimax.model.task import Task
 from estimax.parallel.chunks import in_chunks
 from estimax.parallel.kernels import kernel_for
 from estimax.results.fit import Optimum
 from estimax.solve import newton
 from estimax.solve.derivatives import expand
 from estimax.solve.linalg import eliminate
-from jax import Array, lax
-
-from estimax.estimate import kernels
-from estimax.families.continuous import is_gaussian
-from estimax.families.steps import THINNEST, Step
-from estimax.model.namespace import Namespace
-from estimax.model.parameters import Covariance, Positive, Real, Simplex
-from estimax.model.task import Task
 
 type _Sums = tuple[Array, ...]
 type _Statistic = Callable[[Array, Array, Array], _Sums]

@@ -3,11 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from estimax.errors import ModelError
-from estimax.types import Data
 from jax import Array
 from numpyro.distributions import constraints
 
+from estimax.errors import ModelError
 from estimax.families import tails
 from estimax.families.base import (
     built_on,
@@ -23,6 +22,7 @@ from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval
 from estimax.simulate.samplers import draw
+from estimax.types import Data
 
 
 class ZeroInflated(tails.Tailed):

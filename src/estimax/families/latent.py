@@ -7,24 +7,24 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
+
 from estimax.data import columns
 from estimax.data.layout import Layout, present
 from estimax.environment import is_traced, lenient
 from estimax.errors import ModelError, listed, unknown
-from estimax.model.objective import Inputs, Objective
-from estimax.parallel.members import map_members
-from estimax.results.fit import Fit
-from estimax.results.table import Table, Tabular
-from estimax.types import Data
-from jax import Array, lax
-
 from estimax.families.base import Family, drawn, extended_by, remembered
 from estimax.latent import laplace
 from estimax.model.entries import Entries
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
+from estimax.model.objective import Inputs, Objective
 from estimax.model.parameters import Interval, Parameter
+from estimax.parallel.members import map_members
+from estimax.results.fit import Fit
+from estimax.results.table import Table, Tabular
 from estimax.simulate.simulation import can_simulate
+from estimax.types import Data
 
 _MOST_DENSE = 3000  # effects; the derivatives of a larger Hessian would not fit in memory
 

@@ -6,14 +6,12 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from estimax.data import columns
-from estimax.errors import DataError, ModelError, listed
-from estimax.model.distributions import unwrapped
-from estimax.types import Data
 from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
+from estimax.data import columns
+from estimax.errors import DataError, ModelError, listed
 from estimax.families import tails
 from estimax.families.base import (
     built_on,
@@ -24,10 +22,12 @@ from estimax.families.base import (
 )
 from estimax.families.design import raw_columns
 from estimax.families.tails import Tailed, Tails, guarded_log_prob, log_between, log_tails
+from estimax.model.distributions import unwrapped
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.simulate.quadrature import HEAVY_TAIL, Panels, far, integrate
 from estimax.simulate.samplers import draw
+from estimax.types import Data
 
 type Limit = float | str
 

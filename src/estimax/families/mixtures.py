@@ -8,14 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from estimax.data.layout import View
-from estimax.errors import ModelError, check_count, listed
-from estimax.families.scope import Scopes
-from estimax.types import Data
 from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
+from estimax.data.layout import View
+from estimax.errors import ModelError, check_count, listed
 from estimax.families import tails
 from estimax.families.base import (
     Family,
@@ -26,10 +24,12 @@ from estimax.families.base import (
     response,
     united,
 )
+from estimax.families.scope import Scopes
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter, Simplex
 from estimax.simulate.samplers import draw
+from estimax.types import Data
 
 
 class Mixed(tails.Tailed):

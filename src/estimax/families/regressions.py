@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax import Array
+
 from estimax.data import columns
 from estimax.data.columns import Labels
 from estimax.errors import DataError, ModelError, listed, unknown
-from estimax.types import Data
-from jax import Array
-
 from estimax.families import continuous, discrete
 from estimax.families.base import (
     BuiltIn,
@@ -40,6 +39,7 @@ from estimax.families.design import (
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval, Parameter, Positive, Real, Simplex
+from estimax.types import Data
 
 type Function = Callable[[Namespace, Data], Array]
 

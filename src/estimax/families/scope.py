@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from estimax.errors import ModelError, listed, unknown
 from numpyro.distributions import Distribution
 
+from estimax.errors import ModelError, listed, unknown
 from estimax.families.base import BuiltIn, Kinds, predictor_of, united
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace

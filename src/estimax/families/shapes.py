@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from estimax.errors import ModelError, check_count
 from jax import Array, lax
 from numpyro.distributions import constraints
 
+from estimax.errors import ModelError, check_count
 from estimax.families.base import Family, Observed, remembered
 from estimax.families.tails import Tailed, Tails, safe_log
 from estimax.model.model import Model

@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-from estimax.errors import DataError, listed
-from estimax.types import Data
 from jax import Array
 
+from estimax.errors import DataError, listed
 from estimax.families.base import Family, Kinds, drawn, remembered, started_on
 from estimax.families.scope import Scopes
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.simulate.simulation import can_simulate
+from estimax.types import Data
 
 
 @remembered

@@ -6,18 +6,18 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+
 from estimax.accelerate import faster
 from estimax.data.arrays import floats
+from estimax.model.model import Model
+from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, Inputs, Objective
+from estimax.model.task import Task
 from estimax.parallel.kernels import kernel_for
 from estimax.solve import newton
 from estimax.solve.derivatives import expand
 from estimax.types import Data, Numbers
-from jax import Array
-
-from estimax.model.model import Model
-from estimax.model.namespace import Namespace
-from estimax.model.task import Task
 
 THINNEST = 1e-10  # a component this narrow, beside its own size or place, has collapsed
 

@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from estimax.errors import ModelError
-from estimax.model.distributions import log_prob, unwrapped
-from estimax.simulate.simulation import ends
-from estimax.types import Numbers
 from jax import Array, lax
 from jax.scipy import special
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
+from estimax.errors import ModelError
 from estimax.families import densities
+from estimax.model.distributions import log_prob, unwrapped
+from estimax.simulate.simulation import ends
+from estimax.types import Numbers
 
 type Tails = tuple[Array, Array]  # log P(X <= x) and log P(X > x)
 type End = Numbers | float

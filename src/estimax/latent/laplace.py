@@ -11,9 +11,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
+
 from estimax.solve.linalg import SMALL_MATRIX, eliminate
 from estimax.solve.newton import choose
-from jax import Array, lax
 
 type LogJoint = Callable[[Array], Array]
 

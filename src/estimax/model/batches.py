@@ -9,18 +9,16 @@ from typing import Any
 import jax
 import narwhals.stable.v2 as nw
 import numpy as np
+
 from estimax.data import columns
 from estimax.data.arrays import Ragged
 from estimax.data.layout import Layout
 from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, listed, unknown
 from estimax.model.independence import require_independent, separable_lengths
-from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, Signature
-from estimax.structure.rows import distinctive_length
-from estimax.types import Data, Numbers
-
 from estimax.model.model import Codings, Model, check_model
 from estimax.model.namespace import Values
+from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, Signature
 from estimax.model.task import (
     Part,
     Request,
@@ -32,6 +30,8 @@ from estimax.model.task import (
     read_arrays,
     unshaped,
 )
+from estimax.structure.rows import distinctive_length
+from estimax.types import Data, Numbers
 
 # Below this many rows of padding in all, another compiled length would not pay for itself.
 _WORTH_COMPILING = 2e5

@@ -6,16 +6,16 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+
 from estimax.data.columns import describe, rows_named
 from estimax.environment import suspended
 from estimax.errors import DataError, ModelError, listed
+from estimax.model.model import Codings
 from estimax.model.objective import WEIGHTS, Inputs, Objective, loaded
 from estimax.model.repair import repaired
 from estimax.solve.surface import scatter
 from estimax.types import Numbers
-from jax.typing import ArrayLike
-
-from estimax.model.model import Codings
 
 
 def _rows(flags: ArrayLike) -> np.ndarray:

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from estimax.types import Numbers
 from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
+
+from estimax.types import Numbers
 
 _FINITE_AT_ZERO = (dist.Exponential, dist.HalfNormal, dist.HalfCauchy)
 

@@ -7,10 +7,10 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from estimax.errors import unknown
-from estimax.types import Numbers
 
+from estimax.errors import unknown
 from estimax.model.namespace import Namespace, Values
+from estimax.types import Numbers
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax import Array
+
 from estimax.data import columns
 from estimax.data.columns import Column, Labels
 from estimax.data.layout import Layout, discover, present
@@ -17,12 +19,10 @@ from estimax.environment import callers_settings, lenient, suspended
 from estimax.errors import DataError, ModelError, unknown
 from estimax.model.distributions import log_prob
 from estimax.model.entries import Entries
-from estimax.types import Data
-from jax import Array
-
 from estimax.model.namespace import Namespace, Values
 from estimax.model.parameters import Parameter
 from estimax.model.priors import Prior, Priors
+from estimax.types import Data
 
 type Codings = Mapping[str, Labels]  # for each categorical column, what its codes stand for
 type Simulator = Callable[[Array, Namespace, Data], Data]

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy.typing as npt
+
 from estimax.errors import unknown
 
 type Values = Mapping[str, npt.ArrayLike]  # of parameters, by name or by label, as in "beta[0]"

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from estimax.errors import ModelError, check_count
-from estimax.types import Data, Numbers
 from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import biject_to, constraints
 
+from estimax.errors import ModelError, check_count
 from estimax.model.namespace import Namespace
+from estimax.types import Data, Numbers
 
 type Shape = int | Sequence[int] | None
 type Init = npt.ArrayLike | Callable[[Data], ArrayLike] | None

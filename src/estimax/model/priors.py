@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from estimax.errors import ModelError, explained, unknown
-from estimax.model.distributions import bounds, log_prob, unwrapped
 from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
+from estimax.errors import ModelError, explained, unknown
+from estimax.model.distributions import bounds, log_prob, unwrapped
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Correlation, Covariance, Interval, Ordered, Parameter, Simplex
 

@@ -7,14 +7,14 @@ from functools import cached_property
 import jax
 import jax.numpy as jnp
 import numpy as np
-from estimax.errors import ModelError
-from estimax.solve.status import Ends
-from estimax.types import Data, Numbers
 from jax import Array
 
+from estimax.errors import ModelError
 from estimax.model.entries import Entries
 from estimax.model.namespace import Namespace, Values
 from estimax.model.parameters import Interval, Parameter, Simplex, as_numbers
+from estimax.solve.status import Ends
+from estimax.types import Data, Numbers
 
 # On the unconstrained scale: where a start on a bound is put, and how far out any start may be.
 _JUST_INSIDE, _FURTHEST_START = 5, 200

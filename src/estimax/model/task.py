@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+
 from estimax.data import columns
 from estimax.data.arrays import Picked, Ragged, cut, pick
 from estimax.data.columns import Labels
@@ -15,6 +16,8 @@ from estimax.data.layout import Layout
 from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, check_choice, unknown
 from estimax.model.independence import require_independent, require_terms
+from estimax.model.model import Codings, Model
+from estimax.model.namespace import Values
 from estimax.model.objective import (
     GIVEN,
     WEIGHTS,
@@ -28,9 +31,6 @@ from estimax.model.objective import (
 )
 from estimax.model.space import assign
 from estimax.types import Data, Numbers
-
-from estimax.model.model import Codings, Model
-from estimax.model.namespace import Values
 
 type Weights = npt.ArrayLike | str | None  # a value for each row, or the name of a column
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from estimax.types import Numbers
 from jax import Array, lax
+
+from estimax.types import Numbers
 
 type LogDensity = Callable[[Array], Array]
 

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax import Array, lax
+from jax.typing import ArrayLike
+
 from estimax.environment import has_doubles, on_cpu
 from estimax.model.distributions import unwrapped
 from estimax.model.gamma import sine, stirling_tail
-from jax import Array, lax
-from jax.typing import ArrayLike
 
 type Shape = tuple[int, ...]
 

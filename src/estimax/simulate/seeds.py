@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+
 from estimax.errors import ModelError
 
 type Seed = int | jax.Array

@@ -7,21 +7,21 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from numpyro.distributions import Distribution, constraints
+
 from estimax.data import columns
 from estimax.data.columns import ARRAY, describe
 from estimax.environment import on_cpu
 from estimax.errors import ModelError, explained
-from estimax.model.objective import Inputs, Objective
-from estimax.structure.program import Program
-from estimax.types import Numbers
-from jax import Array
-from numpyro.distributions import Distribution, constraints
-
 from estimax.model.distributions import bounds, count_trials, log_prob, unwrapped
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
+from estimax.model.objective import Inputs, Objective
 from estimax.simulate.quadrature import LogDensity, Panels, Rule, over_integers
 from estimax.simulate.samplers import draw
+from estimax.structure.program import Program
+from estimax.types import Numbers
 
 type Route = Literal["distribution", "support", "simulate"]
 type Sampler = Callable[[Array], Inputs]
