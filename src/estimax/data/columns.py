@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,27 +12,31 @@ import numpy as np
 
 from estimax.data.distinct import distinct
 from estimax.errors import DataError, listed, unknown
+from estimax.types import Data, Numbers, Sliceable
 
 ARRAY = "<array>"  # the name of data that is one bare array
 SEPARATOR = "\x1f"  # between the keys of nested mappings
+
+type Labels = tuple[Hashable, ...]
+"""What the codes 0, 1, ... of a categorical column stand for."""
 
 
 class Column(NamedTuple):
     """`values` has NaN for gaps, and may be of any numeric type or slice lazily."""
 
-    values: Any
-    labels: tuple[Any, ...] | None = None  # what the values are codes for
+    values: Sliceable
+    labels: Labels | None = None
     text: bool = False  # whether the labels were plain text rather than declared categories
 
 
-class Reordered(tuple[Any, ...]):
+class Reordered(tuple[Hashable, ...]):
     """Sorted labels, of a column whose categories were `declared` to have another order."""
 
-    declared: tuple[Any, ...]
+    declared: Labels
 
 
-def refuse_reordered(name: str, labels: Any) -> None:
-    """For a use in which the order of the codes may matter."""
+def refuse_reordered(name: str, labels: Labels | None) -> None:
+    """Where the order of the codes may matter, refuse one that contradicts the declared order."""
     if isinstance(labels, Reordered):
         raise DataError(
             f"The categories of {describe(name)} are ordered as {listed(labels.declared)}, but "
@@ -45,13 +49,13 @@ def describe(name: str) -> str:
     return "the data" if name == ARRAY else f"column {name.replace(SEPARATOR, '.')!r}"
 
 
-def rows_named(rows: Any) -> str:
+def rows_named(rows: np.ndarray) -> str:
     rest = f" and {len(rows) - 6} more" if len(rows) > 6 else ""
     return f"row{'s' * (len(rows) > 1)} {listed(rows[:6])}{rest}"
 
 
-def split(data: Any) -> dict[str, Any]:
-    """The columns of `data` by name, still unread. A table also stands there as a whole."""
+def split(data: Data) -> dict[str, Data]:
+    """The columns of `data` by name, still unread. A whole table is also under `ARRAY`."""
     if isinstance(data, np.ndarray | jax.Array):
         names = getattr(data.dtype, "names", None)
         return {name: data[name] for name in names} if names else {ARRAY: data}
@@ -75,24 +79,22 @@ def split(data: Any) -> dict[str, Any]:
 
 
 class _InTable(NamedTuple):
-    table: Any
-    name: Any
+    table: nw.DataFrame
+    name: str
 
 
-def is_table(raw: Any) -> bool:
+def is_table(raw: object) -> bool:
     return isinstance(raw, nw.DataFrame)
 
 
-def length(raw: Any) -> int | None:
+def length(raw: Data) -> int | None:
     """The rows of a column that has any, without reading it."""
     raw = raw.table if isinstance(raw, _InTable) else raw.values if isinstance(raw, Column) else raw
     has_rows = hasattr(raw, "__len__") and getattr(raw, "shape", None) != ()
     return len(raw) if has_rows and not isinstance(raw, str) else None
 
 
-def read(name: str, raw: Any) -> Column:
-    if type(raw) is np.ndarray:
-        return _from_array(name, raw)
+def read(name: str, raw: Data) -> Column:
     if isinstance(raw, Column):
         return raw
     if is_table(raw):
@@ -118,14 +120,14 @@ def read(name: str, raw: Any) -> Column:
 
 
 def read_all(
-    raws: Mapping[str, Any], types: Mapping[str, type], labels: Mapping[str, Any] | None = None
+    raws: Mapping[str, Data], types: Mapping[str, type], labels: Mapping[str, Labels] | None = None
 ) -> dict[str, Column]:
     """The columns named in `types`. Text is accepted only where the model needs an index."""
     for name in types:
         if name not in raws:
             raise unknown("column", name, raws)
     found = {name: read(name, raws[name]) for name in types}
-    if sum(type(raws[name]) is not np.ndarray for name in types) > 1:
+    if sum(type(raws[name]) is not np.ndarray for name in types) > 1:  # arrays have no index
         check_aligned({name: raws[name] for name in types})
     for name, column in found.items():
         if column.labels is not None and types[name] is not int:
@@ -139,22 +141,21 @@ def _as_quantity(name: str, column: Column) -> Column:
     """A labelled column that the model does arithmetic on. Categories that are numbers count as
     those numbers, and declared categories that are words as their codes."""
     labels = column.labels or ()
-    numbers: Any = list(map(_number, labels))
-    if None not in numbers:
+    numbers = [number for label in labels if (number := _number(label)) is not None]
+    if len(numbers) == len(labels):
         gaps = np.isnan(column.values)
-        return Column(
-            np.where(gaps, np.nan, np.take(numbers, np.where(gaps, 0, column.values).astype(int)))
-        )
+        codes = np.where(gaps, 0, column.values).astype(int)
+        return Column(np.where(gaps, np.nan, np.take(numbers, codes)))
     if column.text or any(re.fullmatch(r"[-+]?[\d. ]+,\d+", str(label)) for label in labels):
         raise refuse_text(name, column)
     refuse_reordered(name, labels)
     return column
 
 
-def check_aligned(raws: Mapping[str, Any]) -> None:
+def check_aligned(raws: Mapping[str, Data]) -> None:
     """Series with the same index in different orders could be paired by position or by label."""
     held = {name: raw.table if isinstance(raw, _InTable) else raw for name, raw in raws.items()}
-    natives = {name: raw.to_native() if is_table(raw) else raw for name, raw in held.items()}
+    natives: dict[str, Data] = {n: r.to_native() if is_table(r) else r for n, r in held.items()}
     is_pandas = nw.dependencies.is_pandas_series, nw.dependencies.is_pandas_dataframe
     series = {n: raw for n, raw in natives.items() if any(test(raw) for test in is_pandas)}
     for name, other in zip(series, list(series)[1:], strict=False):
@@ -167,7 +168,7 @@ def check_aligned(raws: Mapping[str, Any]) -> None:
             )
 
 
-def recode(name: str, column: Column, labels: Sequence[Any]) -> Column:
+def recode(name: str, column: Column, labels: Sequence[Hashable]) -> Column:
     """`column` as codes for `labels`, which come from other data."""
     if column.labels == tuple(labels):
         return column._replace(labels=tuple(labels))
@@ -184,7 +185,7 @@ def recode(name: str, column: Column, labels: Sequence[Any]) -> Column:
     return Column(values, tuple(labels), column.text)
 
 
-def groups(name: str, raw: Any, drop: bool = False) -> tuple[np.ndarray, np.ndarray]:
+def groups(name: str, raw: Data, drop: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """The distinct values of a column in sorted order, and each row's position among them.
 
     With `drop`, a row that has no label gets the position -1.
@@ -221,15 +222,14 @@ def refuse_text(name: str, column: Column) -> DataError:
     )
 
 
-def native(raws: Mapping[str, Any]) -> dict[str, Any]:
+def native(raws: Mapping[str, Data]) -> dict[str, Data]:
     """The columns as the user holds them."""
-    if is_table(table := raws.get(ARRAY)):
-        assert table is not None
+    if isinstance(table := raws.get(ARRAY), nw.DataFrame):
         return {str(name): table.get_column(name).to_native() for name in table.columns}
     return dict(raws)
 
 
-def _as_array(name: str, raw: Any) -> Any:
+def _as_array(name: str, raw: Data) -> Numbers:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in (raw if isinstance(raw, list) else ())):
         return jax.numpy.asarray(raw)
     try:
@@ -239,7 +239,7 @@ def _as_array(name: str, raw: Any) -> Any:
         raise DataError(f"The rows of {describe(name)} differ in length. {advice}") from None
 
 
-def _from_series(name: str, series: Any) -> Column:
+def _from_series(name: str, series: nw.Series) -> Column:
     dtype = series.dtype
     if dtype.is_numeric() or dtype == nw.Boolean:
         plain = series.to_numpy()
@@ -247,8 +247,8 @@ def _from_series(name: str, series: Any) -> Column:
     if dtype.is_temporal():
         raise _not_numbers(name, dtype)
     if dtype not in (nw.Categorical, nw.Enum):  # lists of one length make a matrix
-        plain = series if dtype == nw.String else np.array(series.to_list(), object)
-        return _from_objects(name, plain)
+        objects = series if dtype == nw.String else np.array(series.to_list(), object)
+        return _from_objects(name, objects)
     values, places = distinct(series)
     # Polars pools the labels of all its plain categoricals, so only those present count there.
     pooled = dtype == nw.Categorical and series.implementation.is_polars()
@@ -261,7 +261,7 @@ def _from_series(name: str, series: Any) -> Column:
     return column._replace(labels=labels)
 
 
-def _from_array(name: str, array: Any) -> Column:
+def _from_array(name: str, array: Sliceable) -> Column:
     if array.dtype.kind in "biuf" or jax.dtypes.issubdtype(array.dtype, np.floating):
         return Column(array)
     if array.dtype.kind not in "OUST":
@@ -269,7 +269,7 @@ def _from_array(name: str, array: Any) -> Column:
     return _from_objects(name, np.asarray(array, object))
 
 
-def _from_objects(name: str, objects: Any) -> Column:
+def _from_objects(name: str, objects: np.ndarray | nw.Series) -> Column:
     try:
         values, places = distinct(objects)
     except TypeError:
@@ -286,16 +286,17 @@ def _for_rows(column: Column, places: np.ndarray) -> Column:
     return column._replace(values=np.asarray(column.values[places]))
 
 
-def _present(values: np.ndarray) -> set[Any]:
+def _present(values: np.ndarray) -> set[Hashable]:
     return {value for value in values.tolist() if not _is_gap(value)}
 
 
-def in_order(labels: set[Any]) -> tuple[Any, ...]:
+def in_order(labels: set[Any]) -> Labels:
+    """Sorted, with any words last, since they cannot be compared with numbers."""
     words = [label for label in labels if isinstance(label, str)]
     return *sorted(labels.difference(words)), *sorted(words)
 
 
-def _coded(array: np.ndarray, labels: set[Any], text: bool) -> Column:
+def _coded(array: np.ndarray, labels: set[Hashable], text: bool) -> Column:
     """Text that differs only in surrounding spaces, or in how an accent is encoded, is alike."""
     tidy = {
         label: unicodedata.normalize("NFC", label.strip())
@@ -308,24 +309,24 @@ def _coded(array: np.ndarray, labels: set[Any], text: bool) -> Column:
     return Column(_looked_up(array, {label: codes[tidy[label]] for label in labels}), ordered, text)
 
 
-def _looked_up(array: np.ndarray, table: Mapping[Any, Any]) -> np.ndarray:
+def _looked_up(array: np.ndarray, table: Mapping[Hashable, float | None]) -> np.ndarray:
     return np.array([table.get(value, np.nan) for value in array.tolist()], float)
 
 
-def _is_gap(value: Any) -> bool:
+def _is_gap(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or type(value).__name__ == "NAType" or value != value
 
 
-def _number(value: Any) -> float | None:
+def _number(value: Data) -> float | None:
     try:
         return float(value)
     except TypeError, ValueError:
         return None
 
 
-def _not_numbers(name: str, found: Any) -> DataError:
+def _not_numbers(name: str, found: object) -> DataError:
     return DataError(
         f"The model needs numbers, but {describe(name)} holds {found}. Convert it first; for "
         "dates, take the days since a reference date."

@@ -8,10 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from estimax.data import columns
 from estimax.data.columns import ARRAY, SEPARATOR, Column, describe
 from estimax.errors import DataError, ModelError, explained, listed, unknown
+from estimax.types import Data
 
 type Layout = tuple[tuple[str, type], ...]
 """The columns in use, each with `float`, or `int` or `bool` if the model cannot take floats."""
@@ -19,15 +22,15 @@ type Layout = tuple[tuple[str, type], ...]
 _TRACE_ERRORS = (TypeError, ValueError, IndexError, AssertionError, AttributeError)
 
 
-class View(Mapping[str, Any]):
+class View(Mapping[str, Data]):
     """What a model sees as `data`: it fetches a column when the model asks for it."""
 
     __slots__ = ("__fetch", "__names", "__prefix")
 
-    def __init__(self, names: tuple[str, ...], fetch: Callable[[str], Any], prefix: str = ""):
+    def __init__(self, names: tuple[str, ...], fetch: Callable[[str], Array], prefix: str = ""):
         self.__names, self.__fetch, self.__prefix = names, fetch, prefix
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Array | View:
         name = self.__prefix + str(key)
         if name in self.__names:
             return self.__fetch(name)
@@ -51,18 +54,18 @@ class View(Mapping[str, Any]):
         return sum(1 for _ in self.__iter__())
 
 
-def present(layout: Layout, arrays: Mapping[str, Any]) -> Any:
+def present(layout: Layout, arrays: Mapping[str, ArrayLike]) -> Data:
     """Float arrays as the model wants to see them."""
     types = dict(layout)
     return _view(tuple(types), lambda name: jnp.asarray(arrays[name]).astype(types[name]))
 
 
-def _view(names: tuple[str, ...], fetch: Callable[[str], Any]) -> Any:
+def _view(names: tuple[str, ...], fetch: Callable[[str], Array]) -> Array | View:
     return fetch(ARRAY) if names == (ARRAY,) else View(names, fetch)
 
 
 def discover(
-    function: Callable[[Any], Any], raws: Mapping[str, Any], batched: Callable[[str], bool]
+    function: Callable[[Data], object], raws: Mapping[str, Data], batched: Callable[[str], bool]
 ) -> Layout:
     """Trace `function(data)`. A table is seen as columns or, failing that, as one matrix."""
     tables = [name for name in raws if columns.is_table(raws[name])]
@@ -80,7 +83,7 @@ def discover(
 
 
 def _discover(
-    function: Callable[[Any], Any], raws: Mapping[str, Any], batched: Callable[[str], bool]
+    function: Callable[[Data], object], raws: Mapping[str, Data], batched: Callable[[str], bool]
 ) -> Layout:
     """Floats come first, because integer arithmetic overflows and truncates without a word."""
     read: dict[str, Column] = {}
@@ -89,7 +92,7 @@ def _discover(
     def trace(choose: Callable[[str], type]) -> dict[str, type]:
         types = {}
 
-        def fetch(name: str) -> Any:
+        def fetch(name: str) -> Array:
             if name not in read:
                 read[name] = columns.read(name, raws[name])
                 shapes[name] = tuple(read[name].values.shape[batched(name) :])
@@ -132,7 +135,7 @@ def _all_in(column: Column, project: Callable[[np.ndarray], np.ndarray]) -> bool
     """Whether `project` leaves a column's first values as they are."""
     values = column.values
     if isinstance(values, jax.core.Tracer):
-        values = np.array(2.5).astype(values.dtype)
+        values = np.array(2.5).astype(values.dtype)  # unknown, so judge by what the type can hold
     values = np.asarray(values[:1000] if values.shape else values, float)
     return bool(np.all((project(values) == values) | ~np.isfinite(values)))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -19,23 +19,30 @@ from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.task import Task
 from estimax.parallel.members import for_one_pass, map_members
 from estimax.results.fit import Fit, array_module, batch_frame
-from estimax.results.table import Table, Tabular, digits_for
+from estimax.results.table import Cells, Table, Tabular, digits_for
 from estimax.simulate.seeds import Seed
 from estimax.solve.linalg import eliminate
+from estimax.types import Data, Numbers
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _SINGULAR = 1e-13  # a pivot this small, beside a unit diagonal, is rounding
+_ALIGNED = 1e-12  # the squared cosine above which a quantity changes along a flat direction
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Spread(Tabular):
     """Values with a covariance. For a batch, each array has a leading axis."""
 
-    values: Any
-    cov: Any
+    values: Numbers
+    cov: Numbers
     shape: Shape = field(metadata={"static": True})
     title: str = field(metadata={"static": True})
     message: str = field(metadata={"static": True})
-    groups: Any = field(default=None, kw_only=True, metadata={"static": True})  # of a `by=` batch
+    groups: Mapping[str, np.ndarray] | None = field(  # of a `by=` batch
+        default=None, kw_only=True, metadata={"static": True}
+    )
 
     @property
     def names(self) -> list[str]:
@@ -48,11 +55,11 @@ class Spread(Tabular):
         return self.shape.restore(self.values)
 
     @property
-    def errors(self) -> Any:
+    def errors(self) -> Numbers:
         """`stderr` as one flat array, in the order of `names`."""
         xp = array_module(self.cov)
         variances = xp.diagonal(self.cov, axis1=-2, axis2=-1)
-        known = variances <= 0  # whose zero would make the derivative of the root NaN
+        known = variances <= 0  # masked twice, since sqrt has no derivative at zero
         return xp.where(known, 0, xp.sqrt(xp.where(known, 1, variances)))
 
     @property
@@ -60,7 +67,7 @@ class Spread(Tabular):
         """In the form of `value`: zero if fixed, and NaN where none exists."""
         return self.shape.restore(self.errors)
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> DataFrame:
         """A pandas data frame with a row for each quantity, or for each member of a batch."""
         if np.ndim(self.values) == 1:
             return super().to_frame()
@@ -73,7 +80,7 @@ class Spread(Tabular):
         if values.ndim > 1:
             notes.append(f"Medians over {len(values):,} members.")
             values, errors = median(values), median(errors)
-        columns = {"quantity": self.names, "value": values, "stderr": errors}
+        columns: dict[str, Cells] = {"quantity": self.names, "value": values, "stderr": errors}
         return Table(self.title, columns, notes, digits_for(values, errors))
 
 
@@ -87,15 +94,15 @@ class Bound(Spread):
         information: What it is the inverse of.
     """
 
-    ok: Any
+    ok: np.bool | Numbers
     information: Information
 
 
 @lenient
 def cramer_rao(
     model: Model | Fit,
-    params: Mapping[str, Any] | Fit | None = None,
-    data: Any = None,
+    params: Mapping[str, Data] | Fit | None = None,
+    data: Data = None,
     *,
     n: int | None = None,
     fixed: Fixed = None,
@@ -146,9 +153,8 @@ def bound(task: Task, information: Information, wanted: Quantity) -> Bound:
         )
     if information.method == "Monte Carlo" and not is_traced() and ok.all():
         diagonals = (np.diagonal(a, 0, -2, -1) for a in (information.error, information.matrix))
-        message = (
-            f"The information has Monte Carlo errors up to {np.max(np.divide(*diagonals)):.1%}."
-        )
+        worst = np.max(np.divide(*diagonals))
+        message = f"The information has Monte Carlo errors up to {worst:.1%}."
     groups = task.groups or None
     title = f"The Cramér-Rao bound, from the {TITLES[information.kind]}"
     return Bound(values, cov, wanted.shape, title, message, ok[()], information, groups=groups)
@@ -169,6 +175,6 @@ def _inverse(
     axes, pivots = eliminate(unit[:, None] * matrix * unit, 0.0, jnp.full(len(unit), _SINGULAR))
     along, flat = jacobian @ axes, jnp.abs(pivots) <= _SINGULAR
     lengths = jnp.sum(jacobian**2, axis=1)[:, None] * jnp.sum(axes**2, axis=0)
-    free = jnp.any(flat & (along**2 > 1e-12 * lengths), axis=1) | ~jnp.all(pivots >= -_SINGULAR)
+    free = jnp.any(flat & (along**2 > _ALIGNED * lengths), axis=1) | ~jnp.all(pivots >= -_SINGULAR)
     cov = (along * jnp.where(flat, 0, 1 / jnp.where(flat, 1, pivots))) @ along.T
     return formula(given), cov * jnp.where(free[:, None] | free, np.nan, 1)

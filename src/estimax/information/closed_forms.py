@@ -6,19 +6,20 @@ the one that is `here`.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
+from jax.typing import ArrayLike
+from numpyro.distributions import Distribution
 
 from estimax.model.gamma import trigamma
 
-type Features = Callable[[Any, Any], Array]
+type Features = Callable[[Distribution, Distribution], Array]
 
 
-def features_of(distribution: Any) -> Features | None:
+def features_of(distribution: Distribution) -> Features | None:
     """A subclass counts as its parent if it draws in the same way."""
     for kind in type(distribution).__mro__:
         if kind in _KNOWN and type(distribution).sample is kind.sample:  # type: ignore[attr-defined]
@@ -26,25 +27,25 @@ def features_of(distribution: Any) -> Features | None:
     return None
 
 
-def _stacked(*features: Any) -> Array:
+def _stacked(*features: ArrayLike) -> Array:
     return jnp.stack(jnp.broadcast_arrays(*features), axis=-1)
 
 
-def _per_root(values: Any, variance: Any) -> Array:
-    # No variance and no slope is no information; with a slope it is as good as infinite.
+def _per_root(values: Array, variance: ArrayLike) -> Array:
+    # At zero variance, the floor gives no information if the slope is zero too, else a vast amount.
     return values * lax.rsqrt(jnp.where(variance == 0, 1e-300, variance))
 
 
-def _trigamma(x: Any) -> Array:
+def _trigamma(x: ArrayLike) -> Array:
     return trigamma(jnp.asarray(x, float))
 
 
-def _by_mean(q: Any, here: Any) -> Array:
+def _by_mean(q: Distribution, here: Distribution) -> Array:
     """In an exponential family in y itself, the information about the mean is 1 / variance."""
     return _stacked(_per_root(q.mean, here.variance))
 
 
-def _cells(q: Any, here: Any) -> Array:
+def _cells(q: Distribution, here: Distribution) -> Array:
     count = jnp.asarray(getattr(here, "total_count", 1), float)[..., None]
     return jnp.sqrt(count) * _per_root(q.probs, here.probs)
 
@@ -56,13 +57,13 @@ def _symmetric(location: float, scale: float) -> Features:
     )
 
 
-def _gamma(q: Any, here: Any) -> Array:
+def _gamma(q: Distribution, here: Distribution) -> Array:
     a = here.concentration
     mean = jnp.sqrt(a) * (q.rate / here.rate - q.concentration / a)
     return _stacked(mean, q.concentration * jnp.sqrt(_trigamma(a) - 1 / a))
 
 
-def _beta(q: Any, here: Any) -> Array:
+def _beta(q: Distribution, here: Distribution) -> Array:
     a, b = here.concentration1, here.concentration0
     first, second, both = _trigamma(a), _trigamma(b), _trigamma(a + b)
     own = jnp.sqrt(first - both)
@@ -70,13 +71,13 @@ def _beta(q: Any, here: Any) -> Array:
     return _stacked(own * q.concentration1 - both / own * q.concentration0, rest * q.concentration0)
 
 
-def _weibull(q: Any, here: Any) -> Array:
+def _weibull(q: Distribution, here: Distribution) -> Array:
     shape = q.concentration / here.concentration
     scale = here.concentration * q.scale / here.scale
     return _stacked(scale - (1 - np.euler_gamma) * shape, np.pi / np.sqrt(6) * shape)
 
 
-def _student(q: Any, here: Any) -> Array:
+def _student(q: Distribution, here: Distribution) -> Array:
     df = here.df
     scale = jnp.sqrt(2 * df / (df + 3))
     shared = -2 / ((df + 1) * (df + 3) * scale)
@@ -87,7 +88,7 @@ def _student(q: Any, here: Any) -> Array:
     return _stacked(location, scale * q.scale / here.scale + shared * q.df, jnp.sqrt(tails) * q.df)
 
 
-def _multivariate_normal(q: Any, here: Any) -> Array:
+def _multivariate_normal(q: Distribution, here: Distribution) -> Array:
     root = jnp.linalg.inv(here.scale_tril)
     location = jnp.einsum("...ij,...j->...i", root, q.loc)
     spread = root @ q.covariance_matrix @ root.mT / np.sqrt(2)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from estimax.data import columns
-from estimax.data.columns import ARRAY
+from estimax.data.columns import ARRAY, Labels
 from estimax.data.layout import Layout, discover
 from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, check_count, listed
@@ -22,19 +21,21 @@ from estimax.model.task import Part, Request, Task, bind, labels_of, read_arrays
 from estimax.parallel.kernels import kernel_for
 from estimax.parallel.members import for_one_pass
 from estimax.simulate.simulation import observed_column
+from estimax.types import Data
 
-type Fixed = Mapping[str, Any] | Sequence[str] | str | None
+type Fixed = Mapping[str, Data] | Sequence[str] | str | None
 
-_STAND_IN = 2.0  # for values not yet observed: whole, like an index, but not taken for a flag
+_STAND_IN = 2.0  # for values not yet observed: it passes for an index, but not for a boolean
+_ABSENT = object()  # marks an observed column that was made up only for `Model.prepare`
 
 
 def design(
     model: Model,
-    params: Mapping[str, Any] | None,
-    data: Any,
+    params: Mapping[str, Data] | None,
+    data: Data,
     n: int | None = None,
     fixed: Fixed = None,
-    labels: Any = None,
+    labels: Mapping[str, Labels] | None = None,
 ) -> tuple[Task, bool]:
     """A task whose given values are `params`, and whether `data` held the observed values.
 
@@ -69,7 +70,7 @@ def design(
         raise ModelError(f"A value is missing for {absent}. Give one for every parameter.")
     arrays = {name: column.values for name, column in found.items()} | {GIVEN: given}
     part = Part(bind(model, signature, arrays, request), {}, arrays, np.zeros(1, int))
-    task = Task(request, (part,), None, labels_of(found) | dict(labels or {}), data=data)
+    task = Task(request, (part,), None, {**labels_of(found), **(labels or {})}, data=data)
     for column in found:
         if found[column].text and column not in coded and column != name:
             _refuse_missing_levels(task, column)
@@ -127,7 +128,7 @@ def _refuse_missing_levels(task: Task, name: str) -> None:
         codes = np.full_like(inputs[name], code)
         return bool(kernel_for(objective, _usable, "once")(inputs | {name: codes}))
 
-    if accepts(len(labels)) and not accepts(2**30):
+    if accepts(len(labels)) and not accepts(2**30):  # if any code will do, it is not an index
         raise DataError(
             f"The model has places for more labels than {columns.describe(name)} holds "
             f"({listed(map(repr, labels))}), so which is which is unknown. Make the column "
@@ -139,10 +140,7 @@ def _usable(objective: Objective, inputs: Inputs) -> jax.Array:
     return objective.usable(objective.start(inputs), inputs)
 
 
-_ABSENT = object()
-
-
-def _prepared(model: Model, data: Any) -> dict[str, Any]:
+def _prepared(model: Model, data: Data) -> dict[str, Data]:
     try:
         return columns.split(model.prepare(data))
     except KeyError, ValueError:
@@ -165,11 +163,11 @@ def rows_are_alike(model: Model) -> bool:
     return _shapes(model, {}, 1) == _shapes(model, {}, 2)
 
 
-def _shapes(model: Model, raws: Mapping[str, Any], rows: int) -> tuple[tuple[int, ...], ...]:
+def _shapes(model: Model, raws: Mapping[str, Data], rows: int) -> tuple[tuple[int, ...], ...]:
     """The distribution's batch and event shapes, given this many observed values."""
     name, seen = observed_column(model), []
 
-    def trace(view: Any) -> None:
+    def trace(view: Data) -> None:
         p = Namespace({name: jnp.ones(shape) for name, shape in model.entries.shapes})
         if name != ARRAY:
             view[name]  # a layout needs at least one column that is read
@@ -191,8 +189,8 @@ def _shapes(model: Model, raws: Mapping[str, Any], rows: int) -> tuple[tuple[int
     return model.cached(("shapes", rows, *raws, sizes), shapes)
 
 
-def _shape(model: Model, raws: Mapping[str, Any], n: int | None) -> tuple[int, ...]:
-    """That of the observed values: the distribution's own, with rows added if it has none."""
+def _shape(model: Model, raws: Mapping[str, Data], n: int | None) -> tuple[int, ...]:
+    """The shape of the observed values: the distribution's, with rows added if it has none."""
     lengths = [size for name in raws if name != ARRAY and (size := columns.length(raws[name]))]
     rows = max(lengths, key=lengths.count) if lengths else n or 1
     if model.observed is None:
@@ -205,7 +203,7 @@ def _shape(model: Model, raws: Mapping[str, Any], n: int | None) -> tuple[int, .
     return batch + event if has_rows else (rows, *batch, *event)
 
 
-def _request(model: Model, params: Any, fixed: Fixed) -> Request:
+def _request(model: Model, params: Mapping[str, Data] | None, fixed: Fixed) -> Request:
     if params is not None and not isinstance(params, Mapping):
         example = f"{{{next(iter(model.params))!r}: 1.0}}"
         raise ModelError(f"The parameters must map names to values, such as {example}.")

@@ -1,6 +1,6 @@
 """The Kullback-Leibler divergence between distributions, models and fits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,19 +12,26 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy import special
+from numpyro.distributions import Distribution
 
 from estimax.environment import lenient
 from estimax.errors import ModelError, check_count
 from estimax.information.design import check_values, design
 from estimax.information.synthetic import nested, one_fit
 from estimax.model.distributions import log_prob, unwrapped
-from estimax.model.objective import GIVEN, WEIGHTS, Objective
+from estimax.model.model import Model
+from estimax.model.namespace import Namespace
+from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
 from estimax.parallel.kernels import kernel_for
 from estimax.results.fit import Fit
 from estimax.results.table import Table, Tabular
 from estimax.simulate import simulation
 from estimax.simulate.quadrature import LEAK, Rule, far, integrate
 from estimax.simulate.seeds import Seed, as_key
+from estimax.types import Data, Numbers
+
+type Compared = Distribution | Fit | tuple[Model, Mapping[str, Data]]
+type _State = Distribution | Inputs
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,11 +59,12 @@ class Divergence(Tabular):
 
 @dataclass(frozen=True)
 class _Side:
-    """A distribution, which is its own state; or a bare log-density, whose state is its inputs."""
+    """The static part of `p` or `q`. Its methods take the rest as `state`: a NumPyro distribution
+    if there is no `objective`, and otherwise the objective's inputs."""
 
     objective: Objective | None = None
 
-    def log_density(self, state: Any, y: Any) -> Array:
+    def log_density(self, state: _State, y: Array | Inputs) -> Array:
         """Of each value of one column, or of each row of several."""
         if self.objective is None:
             return log_prob(state, next(iter(y.values())) if isinstance(y, dict) else y)
@@ -67,24 +75,30 @@ class _Side:
         own = jnp.reshape(y, objective.shapes[name]).astype(float)
         return objective.terms(self._p(state), state | {name: own}).reshape(jnp.shape(y))
 
-    def rule(self, state: Any) -> Rule | None:
+    def rule(self, state: _State) -> Rule | None:
         if self.objective is None:
             return simulation.rule_for(state)
         return simulation.rule(self.objective, self._p(state), state)
 
-    def sampler(self, state: Any) -> Callable[[Array], Any]:
+    def sampler(self, state: Any) -> Callable[[Array], Array | Inputs]:
         if self.objective is None:
             return state.sample
         return simulation.sampler(self.objective, self._p(state), state)
 
-    def _p(self, state: Any) -> Any:
+    def _p(self, state: Inputs) -> Namespace:
         assert self.objective is not None
         return self.objective.space.entries.split(state[GIVEN])
 
 
 @lenient
 def kl_divergence(
-    p: Any, q: Any, *, data: Any = None, n: int | None = None, draws: int = 100_000, seed: Seed = 0
+    p: Compared,
+    q: Compared,
+    *,
+    data: Data = None,
+    n: int | None = None,
+    draws: int = 100_000,
+    seed: Seed = 0,
 ) -> Divergence:
     """`E_p[log p(Y) - log q(Y)]`: what is lost, for each observation, by taking `q` for `p`.
 
@@ -123,25 +137,23 @@ def kl_divergence(
         shape = b.objective.shapes[simulation.response(b.objective)]
         truth = truth.expand(shape[: len(shape) - truth.event_dim])
 
-    def average(values: Any, lead: tuple[int, ...] = ()) -> Any:
+    def average(values: Numbers, lead: tuple[int, ...] = ()) -> np.ndarray:
         """Over the observations, if they are those of a model."""
         if weights is None or n is not None:
-            return (
-                np.reshape(values, (*lead, -1)).sum(axis=-1) / rows if rows else np.asarray(values)
-            )
+            return np.reshape(values, (*lead, -1)).sum(-1) / rows if rows else np.asarray(values)
         each = np.reshape(values, (*lead, len(weights), -1)).sum(axis=-1)
         return np.where(weights > 0, each, 0) @ weights / weights.sum()
 
     found = _exact(a, b, truth, other)
     if found is None:
         count = max(check_count("draws", draws, 10) // (rows or 1), 10)
-        samples = _kernel(_log_ratios, a, b)(truth, other, jax.random.split(as_key(seed), count))
-        samples, method = average(np.asarray(samples), (count,)), "Monte Carlo"
+        ratios = _kernel(_log_ratios, a, b)(truth, other, jax.random.split(as_key(seed), count))
+        samples, method = average(np.asarray(ratios), (count,)), "Monte Carlo"
         with np.errstate(invalid="ignore"):
             value, error = samples.mean(axis=0), samples.std(axis=0, ddof=1) / np.sqrt(count)
     else:
         value, error, method = average(found[0]), average(found[1]), found[2]
-    if not np.all(value >= -6 * np.nan_to_num(error) - 1e-5):
+    if not np.all(value >= -6 * np.nan_to_num(error) - 1e-5):  # beyond chance and rounding
         raise ModelError(
             "The divergence came out negative or undefined. Check that each density integrates "
             "to one, and that its parameters are allowed."
@@ -150,7 +162,7 @@ def kl_divergence(
     return Divergence(np.maximum(value, 0)[()], error[()], method)
 
 
-def _read(given: Any, data: Any, n: int | None, draws: bool) -> tuple[_Side, Any, int | None]:
+def _read(given: Any, data: Data, n: int | None, draws: bool) -> tuple[_Side, Any, int | None]:
     """A side, its state, and the number of observations if it is a model."""
     if isinstance(given, dist.Distribution):
         return _Side(), given, None
@@ -169,11 +181,11 @@ def _read(given: Any, data: Any, n: int | None, draws: bool) -> tuple[_Side, Any
     return _Side(), kernel_for(objective, _distribution, "large")(task.inputs()), objective.n_terms
 
 
-def _distribution(objective: Objective, inputs: Any) -> Any:
+def _distribution(objective: Objective, inputs: Inputs) -> Distribution:
     return simulation.distribution(objective, objective.given(inputs), inputs)
 
 
-def _exact(a: _Side, b: _Side, truth: Any, other: Any) -> tuple[Any, Any, str] | None:
+def _exact(a: _Side, b: _Side, truth: _State, other: _State) -> tuple[Numbers, Numbers, str] | None:
     # Between different families, NumPyro's only form is a truncated series.
     if a == b == _Side() and type(unwrapped(truth)) is type(unwrapped(other)):
         with suppress(NotImplementedError):
@@ -188,18 +200,19 @@ def _exact(a: _Side, b: _Side, truth: Any, other: Any) -> tuple[Any, Any, str] |
             return None
         raise ModelError(f"The first density integrates to {mass:.6g}, not to one.")
     with np.errstate(invalid="ignore"):
+        # An integral to which the furthest nodes still add much does not converge.
         value = np.where(tail > 1e-3 * size + 1e-9, np.inf, value)
         return value, np.abs(mass - 1) * size + tail, "quadrature"
 
 
 @jax.jit
-def _closed_form(truth: Any, other: Any) -> Array:
+def _closed_form(truth: Distribution, other: Distribution) -> Array:
     if isinstance(unwrapped(truth), dist.Poisson):  # which NumPyro lacks
         return jnp.broadcast_to(special.kl_div(truth.mean, other.mean), truth.shape())
     return dist.kl_divergence(truth, other)
 
 
-def _quadrature(a: _Side, b: _Side, truth: Any, other: Any) -> Any:
+def _quadrature(a: _Side, b: _Side, truth: _State, other: _State) -> tuple[Array, ...] | None:
     if (rule := a.rule(truth)) is None:
         return None
 
@@ -211,7 +224,7 @@ def _quadrature(a: _Side, b: _Side, truth: Any, other: Any) -> Any:
     return integrate(rule, partial(a.log_density, truth), parts)
 
 
-def _log_ratios(a: _Side, b: _Side, truth: Any, other: Any, keys: Array) -> Array:
+def _log_ratios(a: _Side, b: _Side, truth: _State, other: _State, keys: Array) -> Array:
     draw = a.sampler(truth)
 
     def one(key: Array) -> Array:
@@ -222,7 +235,7 @@ def _log_ratios(a: _Side, b: _Side, truth: Any, other: Any, keys: Array) -> Arra
     return jax.lax.map(one, keys, batch_size=min(len(keys), 1024))
 
 
-def _kernel(function: Callable[..., Any], a: _Side, b: _Side) -> Any:
+def _kernel[T](function: Callable[..., T], a: _Side, b: _Side) -> Callable[..., T]:
     """Compiled once, and kept with a model if there is one."""
     if (owner := a.objective or b.objective) is None:
         return _between_distributions(function)
@@ -230,5 +243,5 @@ def _kernel(function: Callable[..., Any], a: _Side, b: _Side) -> Any:
 
 
 @cache
-def _between_distributions(function: Callable[..., Any]) -> Any:
+def _between_distributions(function: Callable[..., object]) -> jax.stages.Wrapped:
     return jax.jit(partial(function, _Side(), _Side()))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +20,7 @@ from estimax.information import kernels
 from estimax.information.design import Fixed, check_values, design, rows_are_alike
 from estimax.information.kernels import Measured, MonteCarlo
 from estimax.model.independence import is_independent, require_terms
-from estimax.model.model import Model
+from estimax.model.model import Model, check_model
 from estimax.model.objective import Objective
 from estimax.model.space import assign
 from estimax.model.task import Task
@@ -33,6 +32,7 @@ from estimax.simulate import simulation
 from estimax.simulate.quadrature import LEAK
 from estimax.simulate.seeds import Seed, as_key
 from estimax.solve.status import Reason, Status, status_of
+from estimax.types import Data, Numbers
 
 _INSTEAD = 'Or use kind="observed" with data.'
 _EXACT = {"observed": kernels.observed, "score": kernels.outer_product}
@@ -61,9 +61,9 @@ class Information(Tabular):
         message: What is wrong, if anything.
     """
 
-    matrix: Any
-    error: Any
-    ok: Any
+    matrix: Numbers
+    error: Numbers
+    ok: np.bool | Numbers
     labels: tuple[str, ...] = field(metadata={"static": True})
     kind: str = field(metadata={"static": True})
     method: str = field(metadata={"static": True})
@@ -93,8 +93,8 @@ def median(values: np.ndarray) -> np.ndarray:
 @lenient
 def fisher_information(
     model: Model | Fit,
-    params: Mapping[str, Any] | Fit | None = None,
-    data: Any = None,
+    params: Mapping[str, Data] | Fit | None = None,
+    data: Data = None,
     *,
     n: int | None = None,
     fixed: Fixed = None,
@@ -133,16 +133,23 @@ def fisher_information(
 
 
 def subject(
-    model: Any, params: Any, data: Any, n: int | None, fixed: Fixed, kind: str
-) -> tuple[Task, Any, Any]:
+    model: Model | Fit,
+    params: Mapping[str, Data] | Fit | None,
+    data: Data,
+    n: int | None,
+    fixed: Fixed,
+    kind: str,
+) -> tuple[Task, int | None, Numbers | None]:
     """The task, the number of rows to scale to, and the verdict of the fit if there is one."""
     check_choice("kind", kind, TITLES)
     n = None if n is None else check_count("n", n)
-    if isinstance(model, Fit) or isinstance(params, Fit):
-        fit, model = (model, None) if isinstance(model, Fit) else (params, model)
-        if model is None and params is not None:
+    if isinstance(model, Fit):
+        if params is not None:
             raise ModelError("A fit supplies its own parameters. For others, pass fit.model.")
-        return held(fit.task_for(model, data), fit, fixed), n, fit.optimum.reason
+        return held(model.task_for(None, data), model, fixed), n, model.optimum.reason
+    if isinstance(params, Fit):
+        check_model(model)
+        return held(params.task_for(model, data), params, fixed), n, params.optimum.reason
     if params is None:
         raise ModelError("Give the parameter values as the second argument, or pass a fit.")
     if data is None and kind == "expected" and isinstance(model, Model):
@@ -170,7 +177,12 @@ def held(task: Task, fit: Fit, fixed: Fixed) -> Task:
 
 
 def measure(
-    task: Task, n: int | None, reason: Any, kind: str, seed: Seed = 0, draws: int | None = None
+    task: Task,
+    n: int | None,
+    reason: Numbers | None,
+    kind: str,
+    seed: Seed = 0,
+    draws: int | None = None,
 ) -> Information:
     """The information and the verdict on it, without a warning."""
     objective = task.objective
@@ -207,7 +219,7 @@ def _exactly(task: Task, method: str) -> Measured:
     kernel = _EXACT[method]
     by_nodes = kernel is kernels.quadrature
     cost = _NODES if by_nodes else 1
-    has_rows = task.model.observed is not None or not by_nodes  # with support=, one stands for all
+    has_rows = task.model.observed is not None or not by_nodes  # with support=, rows are alike
     if has_rows and are_many(task, cost):
         blocks = Blocks(task.objective, task.arrays, cost)
         matrix, irregular, leaks = blocks.total(kernels.OfBlock(kernel))
@@ -216,21 +228,21 @@ def _exactly(task: Task, method: str) -> Measured:
     return Measured(*map_members(task, kernel, purpose=purpose))
 
 
-def score(task: Task) -> np.ndarray:
+def score(task: Task) -> Numbers:
     """The slope of the log-likelihood, in the entries that the information is about."""
     if are_many(task):
         return Blocks(task.objective, task.arrays).total(kernels.score)
     return map_members(task, kernels.score)
 
 
-def _observations(task: Task) -> Any:
+def _observations(task: Task) -> int | Numbers:
     """The number of observations, shaped to divide matrices."""
     if not task.objective.signature.weights and len(task.parts) == 1:
         return task.objective.n_terms
     return map_members(task, Objective.n_obs)[..., None, None]
 
 
-def _has_no_information(reason: Any, kind: str) -> Any:
+def _has_no_information(reason: Numbers, kind: str) -> Numbers:
     """A kink has an expected information, but no Hessian."""
     kinked = (reason == Reason.KINK) & (kind == "observed")
     return (status_of(reason) > Status.NOT_SMOOTH) | (reason == Reason.CLIFF) | kinked
@@ -238,16 +250,16 @@ def _has_no_information(reason: Any, kind: str) -> Any:
 
 def _monte_carlo(task: Task, key: jax.Array, draws: int | None) -> Measured:
     objective = task.objective
-    is_given = simulation.route(objective) == "distribution"  # whose rows are drawn apart
+    is_given = simulation.route(objective) == "distribution"  # which draws rows independently
     independent = bool(objective.term_shape) and (is_given or is_independent(objective))
-    usual = np.clip(
-        (4e5 if independent else 1e7) / objective.n_terms, 200, 1e5 if independent else 2e4
-    )
+    # Each independent row counts as a draw of its own, so fewer terms reach the same error.
+    terms, most = (4e5, 1e5) if independent else (1e7, 2e4)
+    usual = np.clip(terms / objective.n_terms, 200, most)
     draws = int(usual) if draws is None else check_count("draws", draws, 10)
     return Measured(*map_members(task, MonteCarlo(draws, independent), common=(key,), most=1))
 
 
-def _explain(found: Measured, ok: Any, unfit: Any, labels: tuple[str, ...]) -> str:
+def _explain(found: Measured, ok: Numbers, unfit: bool | Numbers, labels: tuple[str, ...]) -> str:
     if np.all(ok):
         return ""
     first = np.flatnonzero(~np.atleast_1d(ok))[0]

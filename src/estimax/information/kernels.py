@@ -2,28 +2,34 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpyro.distributions import Distribution
 
 from estimax.information.closed_forms import features_of
 from estimax.model.distributions import bounds, log_prob, unwrapped
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
 from estimax.simulate import simulation
-from estimax.simulate.quadrature import LEAK, integrate
+from estimax.simulate.quadrature import LEAK, LogDensity, Rule, integrate
 from estimax.solve.derivatives import expand, slopes
 from estimax.solve.newton import off_round_numbers
+from estimax.types import Numbers
+
+# A regular model has a mean score of zero. It is taken to differ from zero beyond these limits.
+_EXACT_DRIFT = 1e-7  # its square as a share of the score's variance, which quadrature may leave
+_RANDOM_DRIFT = 6  # Monte Carlo errors
 
 
 class Measured(NamedTuple):
-    matrix: Any
-    error: Any  # the Monte Carlo error of each element
-    mass: Any  # what the density integrates to, where that is furthest from one
-    irregular: Any  # for each entry: the support moves with it, or its mean score is not zero
+    matrix: Numbers
+    error: Numbers  # the Monte Carlo error of each element
+    mass: Numbers  # what the density integrates to, where that is furthest from one
+    irregular: Numbers  # for each entry: the support moves with it, or its mean score is not zero
 
 
 class _Point:
@@ -32,17 +38,17 @@ class _Point:
     def __init__(self, objective: Objective, inputs: Inputs) -> None:
         self.objective, self.inputs, given = objective, inputs, inputs[GIVEN]
         exact = given[np.flatnonzero(objective.space.independent())]
-        # Off a tie, but not off a bound.
+        # Derivatives can be wrong at an exact zero. Other values stay, as they may be on a bound.
         self.values = jnp.where(exact == 0, off_round_numbers(exact), exact)
         self.p = self.at(self.values)
 
     def at(self, values: Array) -> Namespace:
         return self.objective.space.complete(values, self.inputs[GIVEN])
 
-    def slopes(self, function: Callable[[Namespace], Any]) -> Any:
+    def slopes(self, function: Callable[[Namespace], Array]) -> Array:
         return jnp.moveaxis(slopes(lambda values: function(self.at(values)), self.values), 0, -1)
 
-    def distribution(self, p: Namespace) -> Any:
+    def distribution(self, p: Namespace) -> Distribution:
         return simulation.distribution(self.objective, p, self.inputs)
 
     def weights(self, shape: tuple[int, ...]) -> Array:
@@ -78,7 +84,7 @@ class OfBlock:
 
     kernel: Callable[[Objective, Inputs], Measured]
 
-    def __call__(self, block: Objective, inputs: Inputs) -> tuple[Array, Array, Array]:
+    def __call__(self, block: Objective, inputs: Inputs) -> tuple[Numbers, Numbers, Array]:
         found = self.kernel(block, inputs)
         leaks = ~(jnp.abs(found.mass - 1) <= LEAK)
         return found.matrix, 1 * found.irregular, 1.0 * leaks
@@ -129,7 +135,7 @@ def quadrature(objective: Objective, inputs: Inputs) -> Measured:
     shape = rule.nodes.shape[2:]
     weights = point.weights(shape) if shape else objective.n_obs(inputs)
     log_f = simulation.elementwise(objective, point.p, inputs)
-    # A shape that lacks its constant would overflow, and its constant matters nowhere else.
+    # A density given with support= may be unnormalised, so divide by its peak against overflow.
     offset = 0.0 if shape else lax.stop_gradient(jnp.nanmax(_finite(log_f, rule)))
 
     def moments(y: Array, mass: Array) -> tuple[Array, Array, Array]:
@@ -141,12 +147,12 @@ def quadrature(objective: Objective, inputs: Inputs) -> Measured:
     if not shape:
         mean, matrix, mass = mean / mass, matrix / mass, mass * jnp.exp(offset)
     found = point.exact(matrix)
-    drifts = mean**2 > 1e-7 * jnp.diag(matrix) * jnp.sum(weights)
+    drifts = mean**2 > _EXACT_DRIFT * jnp.diag(matrix) * jnp.sum(weights)
     worst = jnp.ravel(mass)[jnp.argmax(jnp.abs(mass - 1))]
     return found._replace(mass=worst, irregular=found.irregular | drifts)
 
 
-def _finite(log_f: Any, rule: Any) -> Array:
+def _finite(log_f: LogDensity, rule: Rule) -> Array:
     heights = jax.vmap(log_f)(rule.nodes.ravel()) + rule.log_weights.ravel()
     return jnp.where(jnp.isfinite(heights), heights, np.nan)
 
@@ -179,7 +185,8 @@ class MonteCarlo:
         width = int(np.clip(2**18 // (objective.size * len(point.values)), 1, self.draws))
         means, matrices = lax.map(one, jax.random.split(key, self.draws), batch_size=width)
         found = point.exact(jnp.mean(matrices, axis=0))
-        drifts = jnp.mean(means, axis=0) ** 2 > 36 * jnp.diag(found.matrix) / self.draws
+        variances = jnp.diag(found.matrix)
+        drifts = jnp.mean(means, axis=0) ** 2 > _RANDOM_DRIFT**2 * variances / self.draws
         error = jnp.std(lax.stop_gradient(matrices), axis=0, ddof=1) / np.sqrt(self.draws)
         return found._replace(error=error, irregular=found.irregular | drifts)
 

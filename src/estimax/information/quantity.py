@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 import jax
@@ -14,8 +13,9 @@ from estimax.errors import ModelError, explained
 from estimax.model.entries import Entries
 from estimax.model.namespace import Namespace
 from estimax.structure.program import Program, has_custom_derivative
+from estimax.types import Numbers
 
-type Of = str | Sequence[str] | Callable[[Namespace], Any] | None
+type Of = str | Sequence[str] | Callable[[Namespace], object] | None
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Formula:
     """
 
     recipe: _Recipe | None = None
-    constants: Sequence[Any] = ()
+    constants: Sequence[Array] = ()
 
     def __call__(self, flat: Array) -> Array:
         if self.recipe is None:
@@ -45,11 +45,11 @@ class Formula:
         constants = dict(zip(self.recipe.slots, self.constants, strict=True))
         return self.recipe.program.run(flat, constants=constants)
 
-    def tree_flatten(self) -> tuple[Sequence[Any], _Recipe | None]:
+    def tree_flatten(self) -> tuple[Sequence[Array], _Recipe | None]:
         return self.constants, self.recipe
 
     @classmethod
-    def tree_unflatten(cls, recipe: _Recipe | None, constants: Sequence[Any]) -> Formula:
+    def tree_unflatten(cls, recipe: _Recipe | None, constants: Sequence[Array]) -> Formula:
         return cls(recipe, constants)
 
 
@@ -64,7 +64,7 @@ class Shape:
     def names(self) -> list[str]:
         return list(self.entries.labels)
 
-    def restore(self, flat: Any) -> Any:
+    def restore(self, flat: Numbers) -> Any:
         named = self.entries.split(flat)
         return named[next(iter(named))] if self.bare else named
 
@@ -76,7 +76,7 @@ class Quantity:
     size: int  # of all the formula's values
     shape: Shape
 
-    def at(self, entries: Any) -> np.ndarray:
+    def at(self, entries: Numbers) -> np.ndarray:
         """The flat values for parameters with any leading axes."""
         if self.formula.recipe is None:
             return np.asarray(entries)[..., self.places]
@@ -93,11 +93,10 @@ def quantity(of: Of, entries: Entries) -> Quantity:
         return _traced(of, entries)
     if not (of is None or isinstance(of, Sequence)) or (of is not None and not len(of)):
         raise ModelError(f"Expected a parameter's name or a function of p, not {of!r}.")
-    return _named(of if of is None or isinstance(of, str) else tuple(of), entries)
+    return _named(of, entries)
 
 
-@lru_cache(maxsize=256)
-def _named(of: str | tuple[str, ...] | None, entries: Entries) -> Quantity:
+def _named(of: str | Sequence[str] | None, entries: Entries) -> Quantity:
     labels = entries.slices if of is None else [of] if isinstance(of, str) else of
     places = {label: entries.locate(label)[1] for label in labels}
     levels = tuple(each for each in entries.levels if each[0][0] in places)
@@ -106,7 +105,7 @@ def _named(of: str | tuple[str, ...] | None, entries: Entries) -> Quantity:
     return Quantity(Formula(), flat, entries.size, Shape(shape, isinstance(of, str)))
 
 
-def _traced(function: Callable[[Namespace], Any], entries: Entries) -> Quantity:
+def _traced(function: Callable[[Namespace], object], entries: Entries) -> Quantity:
     name = getattr(function, "__name__", "")
     name = name if name.isidentifier() else "value"
     shapes = []

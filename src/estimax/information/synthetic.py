@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from estimax.data import columns
-from estimax.data.columns import ARRAY, SEPARATOR
+from estimax.data.columns import ARRAY, SEPARATOR, Labels
 from estimax.environment import is_traced, lenient
 from estimax.errors import ModelError, check_count
 from estimax.information.design import check_values, design, resized, unfolded
@@ -20,20 +19,22 @@ from estimax.model.task import Task
 from estimax.parallel.chunks import chunk_size, in_chunks
 from estimax.parallel.kernels import kernel_for
 from estimax.results.fit import Fit, array_module
+from estimax.results.posterior import Posterior
 from estimax.simulate import simulation
 from estimax.simulate.seeds import Seed, as_key
+from estimax.types import Data
 
 
 @lenient
 def simulate(
     model: Model | Fit,
-    params: Mapping[str, Any] | None = None,
-    data: Any = None,
+    params: Mapping[str, Data] | None = None,
+    data: Data = None,
     *,
     n: int | None = None,
     replications: int | None = None,
     seed: Seed = 0,
-) -> Any:
+) -> Data:
     """Draw data from a model at given parameters, or from a fit at its estimate.
 
     Args:
@@ -81,16 +82,16 @@ def labelled(task: Task, drawn: Inputs) -> Inputs:
     labels = () if is_traced() or name not in drawn else class_labels(task)
     if not labels or isinstance(labels[0], str):
         return drawn
-    return drawn | {name: np.take(labels, drawn[name].astype(int))}
+    return drawn | {name: np.array(labels).take(drawn[name].astype(int))}
 
 
-def class_labels(task: Task) -> tuple[Any, ...]:
-    """Those of the outcome, if it has any. A family may know them before there are data."""
+def class_labels(task: Task) -> Labels:
+    """The outcome's labels, if it has any. A family may know them before there are data."""
     name = simulation.observed_column(task.model)
     if name in task.labels or type(task.model) is Model:
         return task.labels.get(name, ())
 
-    def prepared() -> tuple[Any, ...]:
+    def prepared() -> Labels:
         blank = {name: np.full(task.objective.shapes[name], np.nan)}
         raws = columns.split(task.model.prepare(nested(task.table() | blank)))
         return columns.read(name, raws[name]).labels or ()
@@ -98,13 +99,13 @@ def class_labels(task: Task) -> tuple[Any, ...]:
     return task.model.cached("classes", prepared)
 
 
-def one_fit(fit: Any, purpose: str) -> Any:
+def one_fit[R: Fit | Posterior](fit: R, purpose: str) -> R:
     if fit.batched:
         raise ModelError(f"{purpose} takes one result, not a batch. Choose one, as in fits[0].")
     return fit
 
 
-def _fitted_design(fit: Fit, params: Any, data: Any, n: int | None) -> Task:
+def _fitted_design(fit: Fit, params: Mapping[str, Data] | None, data: Data, n: int | None) -> Task:
     params = fit.params if params is None else params
     if data is not None or fit.source.fetch is None:
         return design(fit.model, params, data, n, labels=fit.source.labels)[0]
@@ -116,11 +117,11 @@ def _fitted_design(fit: Fit, params: Any, data: Any, n: int | None) -> Task:
     return task if n is None else resized(task, n)
 
 
-def nested(flat: Mapping[str, Any]) -> Any:
+def nested(flat: Mapping[str, Data]) -> Data:
     """Columns by their flat names, in the form that a model reads."""
     if ARRAY in flat:
         return flat[ARRAY]
-    found: dict[str, Any] = {}
+    found: dict[str, Data] = {}
     for name, values in flat.items():
         *path, last = name.split(SEPARATOR)
         level = found

@@ -1,6 +1,7 @@
 """A fitted density over a histogram of its data."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -16,7 +17,11 @@ from estimax.results.delta import Linearised
 from estimax.results.fit import Fit
 from estimax.simulate.simulation import predictor
 from estimax.solve.derivatives import slopes
+from estimax.types import Numbers
 from estimax.uncertainty.derived import two_sided
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 def _log_density(objective: Objective, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
@@ -26,7 +31,7 @@ def _log_density(objective: Objective, inputs: Inputs) -> tuple[jax.Array, jax.A
     return terms(inputs[GIVEN]), slopes(terms, inputs[GIVEN]).T
 
 
-def draw_density(fit: Fit, level: float, ax: Any) -> Residuals:
+def draw_density(fit: Fit, level: float, ax: Axes) -> Residuals:
     """Residuals are those of the bins' counts, in Poisson standard deviations."""
     task, model = fit.task(), fit.model
     inputs, (name,) = task.inputs(), task.objective.rows
@@ -34,12 +39,13 @@ def draw_density(fit: Fit, level: float, ax: Any) -> Residuals:
     if values.ndim != 1:
         raise ModelError("A density can be drawn only for one-dimensional observations.")
     weights = inputs.pop(WEIGHTS, np.ones(len(values)))
-    single: Any = model.inner if isinstance(model, Binned) else predictor(model)
+    single = model.inner if isinstance(model, Binned) else predictor(model)
+    assert single is not None
     objective = objective_for(single, task.objective.signature)
     require_terms(objective, "Drawing a density")
     require_independent(objective, "Drawing a density")
 
-    def density(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def density(points: np.ndarray) -> tuple[np.ndarray, Numbers]:
         kernel = kernel_for(objective.with_rows(POINTS, weights=None), _log_density, "once")
         found = kernel(inputs | {name: np.resize(points, POINTS)})
         logs, jacobian = (np.asarray(each)[: len(points)] for each in found)
@@ -76,8 +82,8 @@ def draw_density(fit: Fit, level: float, ax: Any) -> Residuals:
     return Residuals(places, misses, "value" if name == columns.ARRAY else name, "density")
 
 
-def _atoms(values: np.ndarray, density: Any) -> np.ndarray:
-    """Repeated values at which the density is unlike that on either side: it is a chance there."""
+def _atoms(values: np.ndarray, density: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Point masses: repeated values at which the density is unlike that on either side."""
     distinct, ties = np.unique(values, return_counts=True)
     tied = distinct[np.argsort(-ties)[: min(3, np.sum(ties > 1))]]
     if not len(tied):

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from estimax.environment import lenient
 from estimax.errors import ModelError, check_level, listed, unknown
+from estimax.model.namespace import Namespace
 from estimax.model.objective import objective_for
 from estimax.plot.canvas import DATA, MAIN, POINTS, Residuals, axes, band, finished, literal
 from estimax.plot.density import draw_density
@@ -17,6 +19,11 @@ from estimax.solve.status import Status
 from estimax.uncertainty.derived import derive, two_sided
 from estimax.uncertainty.prediction import predict
 
+type Curve = Callable[[Namespace, np.ndarray], ArrayLike]
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 
 @lenient
 def fit(
@@ -24,11 +31,11 @@ def fit(
     *,
     x: str | None = None,
     y: str | None = None,
-    curve: Callable[[Any, Any], Any] | None = None,
+    curve: Curve | None = None,
     level: float = 0.95,
     residuals: bool = True,
-    ax: Any = None,
-) -> Any:
+    ax: Axes | None = None,
+) -> Axes:
     """The data with the fitted density or curve, its pointwise band, and residuals below.
 
     One column of data is drawn as a histogram under the density. With covariates, the response
@@ -63,7 +70,9 @@ def fit(
     return ax
 
 
-def _draw_curve(fit: Fit, x: Any, y: Any, curve: Any, level: float, ax: Any) -> Residuals:
+def _draw_curve(
+    fit: Fit, x: str | None, y: str | None, curve: Curve | None, level: float, ax: Axes
+) -> Residuals:
     task = fit.task()
     y, table = y or fit.model.outcome, task.table()
     if not y or not (curve or fit.model.outcome):
@@ -79,21 +88,24 @@ def _draw_curve(fit: Fit, x: Any, y: Any, curve: Any, level: float, ax: Any) -> 
         if name is not None and name not in plain:
             raise unknown("one-dimensional column", name, plain)
 
-    own = None if curve else predict(fit, level=level)
-    places = own.mean if own and x is None else np.asarray(table[x].values, float)
-    grid = np.linspace(places.min(), places.max(), POINTS)
-    if own is None:
-        found, fitted = derive(fit, lambda p: curve(p, grid)), curve(fit.params, places)
+    if curve and x is not None:
+        places = np.asarray(table[x].values, float)
+        grid = np.linspace(places.min(), places.max(), POINTS)
+        found, fitted = derive(fit, lambda p: curve(p, grid)), np.asarray(curve(fit.params, places))
         half = two_sided(level) * found.stderr
         band(ax, grid, found.value, found.value - half, found.value + half, level)
-    elif covariates == [x] and table[x].labels is None:
-        others = {n: table[n] for n in task.objective.shapes if n not in task.objective.rows}
-        shown, fitted = predict(fit, others | {x: grid}, level=level), own.mean
-        band(ax, grid, shown.mean, *shown.mean_interval, level)
-    else:  # there is no one curve, so the fitted values are joined instead
-        order, fitted = np.argsort(places), own.mean
-        low, high = own.mean_interval
-        band(ax, places[order], fitted[order], low[order], high[order], level)
+    else:
+        own = predict(fit, level=level)
+        fitted = own.mean
+        places = fitted if x is None else np.asarray(table[x].values, float)
+        if x is not None and covariates == [x] and table[x].labels is None:
+            grid = np.linspace(places.min(), places.max(), POINTS)
+            others = {n: table[n] for n in task.objective.shapes if n not in task.objective.rows}
+            shown = predict(fit, others | {x: grid}, level=level)
+            band(ax, grid, shown.mean, *shown.mean_interval, level)
+        else:  # there is no one curve, so the fitted values are joined instead
+            order, (low, high) = np.argsort(places), own.mean_interval
+            band(ax, places[order], fitted[order], low[order], high[order], level)
     values = np.asarray(table[y].values, float)
     ax.plot(places, values, "o", color=DATA, ms=4, alpha=0.7, label="data", zorder=1)
     return Residuals(places, values - fitted, x or "fitted mean", y)
@@ -107,7 +119,7 @@ def _covariates(fit: Fit, plain: list[str], y: str) -> list[str]:
     return [n for n in read if not n.startswith("~")] + [n for n in plain if n in words - {*read}]
 
 
-def batch(fits: Fit, of: str | None = None, *, ax: Any = None) -> Any:
+def batch(fits: Fit, of: str | None = None, *, ax: Axes | None = None) -> Axes:
     """A histogram of one estimate over a batch, with the count of each status in the legend.
 
     Args:
@@ -120,11 +132,8 @@ def batch(fits: Fit, of: str | None = None, *, ax: Any = None) -> Any:
     of = of or fits.names[0]
     if of not in fits.names:
         raise unknown("parameter", of, fits.names)
-    ax, values, status = (
-        axes(ax),
-        np.asarray(fits.optimum.estimate)[:, fits.names.index(of)],
-        np.asarray(fits.status),
-    )
+    ax, status = axes(ax), np.asarray(fits.status)
+    values = np.asarray(fits.optimum.estimate)[:, fits.names.index(of)]
     # Points where a climb merely stopped would stretch the axis, and are not estimates.
     shown = np.isfinite(values) & (status <= Status.NOT_SMOOTH)
     edges = np.histogram_bin_edges(values[shown], int(np.clip(np.sqrt(shown.sum()), 5, 60)))

@@ -1,7 +1,7 @@
 """The likelihood beside its quadratic approximation, or beside prior and posterior."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 from estimax.environment import lenient
 from estimax.errors import ModelError, unknown
 from estimax.estimate.engine import Settings, maximise
+from estimax.information.quantity import Of
 from estimax.model.distributions import unwrapped
 from estimax.model.parameters import Interval
 from estimax.plot.canvas import DATA, MAIN, SECOND, THIRD, axes, finished
@@ -20,9 +21,12 @@ from estimax.uncertainty import profiles
 from estimax.uncertainty.derived import derive, two_sided
 from estimax.uncertainty.predictive import prior_draws
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 
 @lenient
-def profile(fit: Fit, of: Any, *, level: float = 0.95, ax: Any = None) -> Any:
+def profile(fit: Fit, of: Of, *, level: float = 0.95, ax: Axes | None = None) -> Axes:
     """The profile likelihood of a label or a function of `p`, against Wald's parabola.
 
     The interval of this `level` is where the curve lies below the dotted line.
@@ -39,7 +43,9 @@ def profile(fit: Fit, of: Any, *, level: float = 0.95, ax: Any = None) -> Any:
 
 
 @lenient
-def contour(fit: Fit, of: Any, *, levels: Sequence[float] = (0.68, 0.95), ax: Any = None) -> Any:
+def contour(
+    fit: Fit, of: Of, *, levels: Sequence[float] = (0.68, 0.95), ax: Axes | None = None
+) -> Axes:
     """Joint confidence regions of two labels, against Wald's ellipses."""
     ax, angles = axes(ax), np.linspace(0, 2 * np.pi, 200)
     cov = derive(fit, of).cov
@@ -57,7 +63,7 @@ def contour(fit: Fit, of: Any, *, levels: Sequence[float] = (0.68, 0.95), ax: An
 
 
 @lenient
-def bayes(posterior: Posterior, of: str | None = None, *, ax: Any = None) -> Any:
+def bayes(posterior: Posterior, of: str | None = None, *, ax: Axes | None = None) -> Axes:
     """Prior, likelihood and posterior of one label, with the MLE and the MAP marked.
 
     The likelihood is profiled over any other parameters, and scaled to the posterior's height.
@@ -70,7 +76,7 @@ def bayes(posterior: Posterior, of: str | None = None, *, ax: Any = None) -> Any
         raise unknown("parameter", of, posterior.names)
     ax, place = axes(ax), posterior.names.index(of)
     draws = posterior.samples[..., place].ravel()
-    heights = ax.hist(draws, 50, density=True, color=MAIN, alpha=0.4, label="posterior")[0]
+    peak = np.max(ax.hist(draws, 50, density=True, color=MAIN, alpha=0.4, label="posterior")[0])
     low, high = np.quantile(draws, [0.001, 0.999])
 
     for target, name, colour in (("likelihood", "MLE", SECOND), ("joint", "MAP", MAIN)):
@@ -79,20 +85,16 @@ def bayes(posterior: Posterior, of: str | None = None, *, ax: Any = None) -> Any
             ax.axvline(fit.optimum.estimate[place], color=colour, ls="--", lw=1, label=name)
             if target == "likelihood":
                 curve = profiles.profile(fit, of, level=0.998, points=81)
-                ax.plot(
-                    curve.values,
-                    heights.max() * np.exp(-curve.drop),
-                    color=colour,
-                    label="likelihood",
-                )
+                scaled = peak * np.exp(-curve.drop)
+                ax.plot(curve.values, scaled, color=colour, label="likelihood")
                 low, high = min(low, curve.values[0]), max(high, curve.values[-1])
     _prior(posterior, of, np.linspace(low, high, 300), ax)
-    ax.set(xlim=(low, high), ylim=(0, 1.3 * heights.max()))
+    ax.set(xlim=(low, high), ylim=(0, 1.3 * peak))
     return finished(ax, of, "density")
 
 
-def _prior(posterior: Posterior, of: str, grid: np.ndarray, ax: Any) -> None:
-    """Exactly where it is a plain distribution, from draws where it is hierarchical, else not."""
+def _prior(posterior: Posterior, of: str, grid: np.ndarray, ax: Axes) -> None:
+    """Draw a plain prior exactly, a hierarchical one from draws, and an improper one not at all."""
     prior, entries = posterior.model.prior, posterior.metadata.entries
     name, place = entries.locate(of)
     part, kind = prior.parts.get(name), prior.kinds[name]
@@ -104,12 +106,8 @@ def _prior(posterior: Posterior, of: str, grid: np.ndarray, ax: Any) -> None:
         points = np.broadcast_to(grid.reshape(-1, *[1] * len(kind.shape)), (len(grid), *kind.shape))
         logs = jax.jit(lambda points: prior.log_prob_of(name, unwrapped(part), points))(points)
         density = np.exp(np.asarray(logs)) * kind.contains(points)
-        ax.plot(
-            grid,
-            density.reshape(len(grid), -1)[:, place - entries.slices[name].start],
-            color=THIRD,
-            label="prior",
-        )
+        own = density.reshape(len(grid), -1)[:, place - entries.slices[name].start]
+        ax.plot(grid, own, color=THIRD, label="prior")
     elif not any(map(prior.improper, prior.kinds)):
         draws = prior_draws(posterior.model, 40_000, jax.random.key(0))[:, place]
         counts, edges = np.histogram(draws, grid[::10])

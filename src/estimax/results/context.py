@@ -3,15 +3,17 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 
+from estimax.data.columns import Labels
 from estimax.errors import DataError, ModelError, listed
 from estimax.model.batches import make_task
 from estimax.model.entries import Entries
 from estimax.model.model import Model, check_model
+from estimax.model.objective import Target
 from estimax.model.task import Request, Task
+from estimax.types import Data, Numbers
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,8 @@ class Metadata:
     """The static part of a result: plain, hashable and picklable."""
 
     entries: Entries
-    target: str
-    fixed: bytes
+    target: Target
+    fixed: bytes  # a flag for each entry, as bytes so that it can be hashed
     dimensions: int
     notes: tuple[str, ...] = ()
 
@@ -33,8 +35,8 @@ class Metadata:
         if 1 < len(classes := task.labels.get(task.model.outcome or "", ())) <= 10:
             notes += (f"The classes, from 0, are {listed(map(repr, classes), 10)}.",)
         notes += objective.notes
-        form = objective.signature
-        return cls(task.model.entries, form.target, form.fixed, objective.space.size, notes)
+        target, fixed = objective.signature.target, objective.signature.fixed
+        return cls(task.model.entries, target, fixed, objective.space.size, notes)
 
     @property
     def is_fixed(self) -> np.ndarray:
@@ -46,7 +48,7 @@ class Source:
     """Refers to a result's model and data. Pickling drops both, and keeps the options."""
 
     request: Request | None = None
-    labels: Mapping[str, Any] = field(default_factory=dict)
+    labels: Mapping[str, Labels] = field(default_factory=dict)
     groups: Mapping[str, np.ndarray] = field(default_factory=dict)
     model: Model | None = None
     fetch: Callable[[], Task] | None = None
@@ -68,11 +70,10 @@ class Source:
     def member(self, index: int) -> Source:
         fetch, request = self.fetch, self.request
         request = request and request._replace(batch=False, by=None)
-        return replace(
-            self, request=request, groups={}, fetch=fetch and cache(lambda: fetch().member(index))
-        )
+        own = fetch and cache(lambda: fetch().member(index))
+        return replace(self, request=request, groups={}, fetch=own)
 
-    def members(self, chosen: Any) -> Source:
+    def members(self, chosen: slice | np.ndarray) -> Source:
         groups = {name: keys[chosen] for name, keys in self.groups.items()}
         return replace(self, groups=groups, fetch=None)
 
@@ -91,7 +92,7 @@ class Source:
             )
         return model
 
-    def task(self, metadata: Metadata, values: Any, model: Model | None, data: Any) -> Task:
+    def task(self, metadata: Metadata, values: Numbers, model: Model | None, data: Data) -> Task:
         """The result's task, started from `values`; rebuilt if `model` or `data` is given."""
         if data is None and self.fetch is not None and model in (None, self.model):
             return self.fetch().changed(values)
@@ -102,12 +103,12 @@ class Source:
         task = make_task(self.model_for(metadata, model), data, request, self.labels)
         return task.changed(values, fixed=metadata.fixed)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"model": None, "fetch": None}
 
 
 def _fingerprint(task: Task) -> int:
-    """Of all of a small data set, or of a sample of a large one, since results hold no copy."""
+    """A hash of the data, or of a sample if they are large. Results hold no copy to compare."""
     arrays = (a for part in task.parts for a in (*part.own.values(), *part.shared.values()))
     plain = (a for a in arrays if type(a) is np.ndarray)
     return hash(tuple((a.flat[:: a.size // 1000] if a.size > 2000 else a).tobytes() for a in plain))

@@ -9,7 +9,7 @@ from estimax.types import Numbers
 
 
 class Linearised(NamedTuple):
-    """Values and their Jacobian. One that moves with an entry that has no error has none."""
+    """Values and their Jacobian. A value that depends on an entry with a NaN error has one too."""
 
     values: Numbers
     jacobian: Numbers | None  # None if the values are those entries
@@ -24,13 +24,14 @@ class Linearised(NamedTuple):
 
     def errors(self) -> Numbers:
         if self.jacobian is None:
-            return abs(self.basis.diagonal(axis1=-2, axis2=-1)) ** 0.5
+            return array_module(self.basis).abs(self.basis.diagonal(axis1=-2, axis2=-1)) ** 0.5
         spread, unknown = self._parts(self.jacobian)
         xp = array_module(spread)
         variances = xp.maximum(xp.sum(spread * self.jacobian, axis=-1), 0)
         return xp.where(unknown, np.nan, xp.sqrt(variances))
 
     def _parts(self, jacobian: Numbers) -> tuple[Numbers, Numbers]:
+        """`J cov` with unknown covariances as zero, and which values depend on those."""
         xp = array_module(self.basis)
         gaps = xp.isnan(self.basis)
         lacking = xp.diagonal(gaps, axis1=-2, axis2=-1)[..., None, :]

@@ -62,6 +62,7 @@ def _normal_scores(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @lru_cache(maxsize=4)
 def _quantiles(count: int) -> np.ndarray:
+    """Blom's normal scores of every whole and half rank."""
     return special.ndtri((np.arange(2 * count - 1) / 2 + 5 / 8) / (count + 1 / 4))
 
 

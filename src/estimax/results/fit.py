@@ -1,10 +1,11 @@
 """The result of maximising: one fit, or a batch of them."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +19,16 @@ from estimax.model.task import Task
 from estimax.parallel.members import map_members
 from estimax.results.context import Metadata, Source
 from estimax.results.messages import explain, summarise
-from estimax.results.table import Table, Tabular, digits_for, frame
+from estimax.results.table import Cells, Table, Tabular, digits_for, frame
 from estimax.solve.status import Status, status_of
+from estimax.types import Data, Numbers
 
-_Z = 1.959963984540054
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+type _Static = tuple[Metadata, str, Model | None]
+
+_Z = 1.959963984540054  # the half-width of a 95% interval, in standard errors
 _COV_KINDS = {
     "observed": "the observed information",
     "posterior": "the Hessian of the log-posterior",
@@ -29,21 +36,21 @@ _COV_KINDS = {
 }
 
 
-class Optimum(NamedTuple):
-    """The numbers of a fit. All but the last two are on the declared scale."""
+class Optimum[A = Any](NamedTuple):
+    """The numbers of a fit, as NumPy's arrays or JAX's. The last two are unconstrained."""
 
-    estimate: Any
-    cov: Any  # empty when it is left until asked for
-    flags: Any  # for each entry
-    log_likelihood: Any
-    value: Any  # of what was maximised
-    n_obs: Any
-    reason: Any
-    x: Any
-    axis: Any  # a step from `x` that is one standard error long; zero unless the fit is sound
+    estimate: A
+    cov: A  # empty when it is left until asked for
+    flags: A  # for each entry, the bits `SUSPECT` and `ON_BOUND`
+    log_likelihood: A
+    value: A  # of what was maximised
+    n_obs: A
+    reason: A  # a `Reason`
+    x: A  # the point that the solver reached
+    axis: A  # a step from `x` that is one standard error long; zero unless the fit is sound
 
 
-def array_module(array: Any) -> Any:
+def array_module(array: object) -> ModuleType:
     return jnp if isinstance(array, jax.Array) else np
 
 
@@ -62,7 +69,7 @@ class Fit(Tabular):
     cov_kind: str
     source: Source
     modes: tuple[Fit, ...] = ()
-    deferred: Callable[[Fit], Any] | None = None  # computes an empty `optimum.cov`
+    deferred: Callable[[Fit], Numbers] | None = None  # computes an empty `optimum.cov`
 
     @cached_property
     def params(self) -> Namespace:
@@ -80,7 +87,7 @@ class Fit(Tabular):
         return list(self.metadata.entries.labels)
 
     @cached_property
-    def cov(self) -> Any:
+    def cov(self) -> Numbers:
         """The covariance of the estimate, in the order of `names`."""
         if self._has_cov:
             return self.optimum.cov
@@ -89,13 +96,11 @@ class Fit(Tabular):
         return self.deferred(self)
 
     @property
-    def errors(self) -> Any:
+    def errors(self) -> Numbers:
         """`stderr` as one flat array, in the order of `names`."""
         xp = array_module(self.cov)
         variances = xp.diagonal(self.cov, axis1=-2, axis2=-1)
-        if not any(self.metadata.fixed):
-            return xp.sqrt(variances)
-        fixed = self.metadata.is_fixed  # whose zero would make the derivative of the root NaN
+        fixed = self.metadata.is_fixed  # their variance is zero, where sqrt has no derivative
         return xp.where(fixed, 0, xp.sqrt(xp.where(fixed, 1, variances)))
 
     @property
@@ -119,11 +124,8 @@ class Fit(Tabular):
     @property
     def bic(self) -> Any:
         """The Bayesian information criterion, counting free dimensions."""
-        xp = array_module(self.optimum.n_obs)
-        return (
-            self.metadata.dimensions * xp.log(xp.maximum(self.optimum.n_obs, 1))
-            - 2 * self.log_likelihood
-        )
+        xp, count = array_module(self.optimum.n_obs), self.optimum.n_obs
+        return self.metadata.dimensions * xp.log(xp.maximum(count, 1)) - 2 * self.log_likelihood
 
     @property
     def status(self) -> Any:
@@ -157,28 +159,21 @@ class Fit(Tabular):
     def batched(self) -> bool:
         return np.ndim(self.optimum.reason) > 0
 
-    def task(self, model: Model | None = None, data: Any = None) -> Task:
+    def task(self, model: Model | None = None, data: Data = None) -> Task:
         """For follow-up verbs: the fit's own data and model, started from the estimate."""
         task = self.task_for(model, data)
         if data is not None and not self._traced:
             found, own = map_members(task, _log_likelihood), self.optimum.log_likelihood
-            if np.any(self.ok & ~np.isclose(found, own, 1e-5, 1e-2)):
+            if np.any(self.ok & ~np.isclose(found, own, rtol=1e-5, atol=1e-2)):
                 raise DataError(
                     "These are not the data, or not the model, that gave this fit: its "
                     "log-likelihood differs on them. To use other data, fit them."
                 )
         return task
 
-    def task_for(self, model: Model | None, data: Any) -> Task:
-        """The same for any data, such as a new design."""
-        if model is None and data is None and self.source.fetch is not None:
-            self.source.fetch()  # which checks that the data are unchanged
-            return self._own_task
+    def task_for(self, model: Model | None, data: Data) -> Task:
+        """Like `task`, but the data may be other than the fit's, such as a new design."""
         return self.source.task(self.metadata, self.optimum.estimate, model, data)
-
-    @cached_property
-    def _own_task(self) -> Task:
-        return self.source.task(self.metadata, self.optimum.estimate, None, None)
 
     def __len__(self) -> int:
         if not self.batched:
@@ -201,12 +196,12 @@ class Fit(Tabular):
             source = self.source.member(index)
         return replace(self, optimum=Optimum(*(a[index] for a in self.optimum)), source=source)
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> DataFrame:
         """A pandas data frame with a row for each parameter, or for each fit of a batch."""
         estimate, errors = np.asarray(self.optimum.estimate), np.asarray(self.errors)
         if not self.batched:
-            spread = {"low": estimate - _Z * errors, "high": estimate + _Z * errors}
-            return frame({"parameter": self.names, "estimate": estimate, "stderr": errors} | spread)
+            ends = {"low": estimate - _Z * errors, "high": estimate + _Z * errors}
+            return frame({"parameter": self.names, "estimate": estimate, "stderr": errors, **ends})
         statuses = np.array([status.name for status in Status], object)
         columns = {"log_likelihood": self.log_likelihood, "n_obs": self.n_obs}
         columns = {name: np.asarray(values) for name, values in columns.items()}
@@ -218,9 +213,8 @@ class Fit(Tabular):
         )
 
     def table(self) -> Table:
-        what = (
-            "Maximum likelihood" if self.metadata.target == "likelihood" else "Maximum a posteriori"
-        )
+        is_mle = self.metadata.target == "likelihood"
+        what = "Maximum likelihood" if is_mle else "Maximum a posteriori"
         if self._traced:
             return Table(f"{what} fit, being traced", {"parameter": self.names})
         estimate = np.asarray(self.optimum.estimate)
@@ -232,7 +226,7 @@ class Fit(Tabular):
             return self._batch_table(what, estimate, errors, basis)
         fixed = self.metadata.is_fixed
         half = np.where(fixed, np.nan, _Z * errors)
-        columns = {
+        columns: dict[str, Cells] = {
             "parameter": self.names,
             "estimate": estimate,
             "std. error": ["fixed" if f else e for f, e in zip(fixed, errors, strict=True)],
@@ -252,7 +246,7 @@ class Fit(Tabular):
         self, what: str, estimate: np.ndarray, errors: np.ndarray, basis: str
     ) -> Table:
         ok = np.asarray(self.ok)
-        columns: dict[str, Any] = {"parameter": self.names}
+        columns: dict[str, Cells] = {"parameter": self.names}
         if ok.any():
             low, median, high = np.quantile(estimate[ok], [0.05, 0.5, 0.95], axis=0)
             typical = np.median(errors[ok], axis=0)
@@ -268,18 +262,17 @@ class Fit(Tabular):
     def _traced(self) -> bool:
         return isinstance(self.optimum.reason, jax.core.Tracer)
 
-    def tree_flatten(self) -> tuple[Optimum, tuple[Any, ...]]:
+    def tree_flatten(self) -> tuple[Optimum, _Static]:
         return self.optimum, (self.metadata, self.cov_kind, self.source.model)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> Fit:
+    def tree_unflatten(cls, static: _Static, leaves: Iterable[Numbers]) -> Fit:
         metadata, cov_kind, model = static
         return cls(Optimum(*leaves), metadata, cov_kind, Source(model=model))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        optimum = Optimum(
-            *map(np.asarray, self.optimum._replace(cov=vars(self).get("cov", self.optimum.cov)))
-        )
+    def __reduce__(self) -> tuple[type[Fit], tuple[object, ...]]:
+        cov = vars(self).get("cov", self.optimum.cov)  # a deferred one, if it has been computed
+        optimum = Optimum(*map(np.asarray, self.optimum._replace(cov=cov)))
         own = {each.name: getattr(self, each.name) for each in fields(self)}
         return type(self), tuple((own | {"optimum": optimum, "deferred": None}).values())
 
@@ -288,7 +281,7 @@ def _log_likelihood(objective: Objective, inputs: Inputs) -> jax.Array:
     return objective.log_likelihood(objective.given(inputs), inputs)
 
 
-def batch_frame(groups: Any, *blocks: dict[str, Any]) -> Any:
+def batch_frame(groups: Mapping[str, Cells], *blocks: Mapping[str, Cells]) -> DataFrame:
     """A row for each member. A heading that is taken already gains an underscore."""
     columns = dict(groups)
     for block in blocks:

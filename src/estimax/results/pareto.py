@@ -10,7 +10,7 @@ def psis(log_ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each row: the smoothed, normalised log weights, and the shape k of their tail."""
     count = log_ratios.shape[1]
     length = int(min(3 * np.sqrt(count), count / 5))
-    logs = np.maximum(log_ratios - log_ratios.max(axis=1, keepdims=True), -700)
+    logs = np.maximum(log_ratios - log_ratios.max(axis=1, keepdims=True), -700)  # or exp gives 0
     places = np.argpartition(logs, -length - 1)[:, -length - 1 :]
     places = np.take_along_axis(places, np.take_along_axis(logs, places, 1).argsort(), 1)
     ratios = np.exp(np.take_along_axis(logs, places, 1))
@@ -20,10 +20,9 @@ def psis(log_ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         shape, scale = _generalised_pareto(tail - cutoff)
         hazards = -np.log1p(-(np.arange(length) + 0.5) / length)
         smoothed = np.minimum(cutoff + scale * np.expm1(shape * hazards) / shape, 1)
-    level = tail[:, :1] > 1 - 1e-6  # there is no tail to fit, and no need to
-    np.put_along_axis(
-        logs, places[:, 1:], np.log(np.where(level | ~(smoothed > 0), tail, smoothed)), 1
-    )
+    level = tail[:, :1] > 1 - 1e-6  # the largest ratios are all equal, so need no smoothing
+    smoothed = np.where(level | ~(smoothed > 0), tail, smoothed)
+    np.put_along_axis(logs, places[:, 1:], np.log(smoothed), 1)
     shape = np.where(level, 0, np.where(np.isnan(shape) | (length < 5), np.inf, shape))
     return logs - np.log(np.exp(logs).sum(axis=1, keepdims=True)), shape[:, 0]
 

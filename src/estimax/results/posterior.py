@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -19,8 +19,16 @@ from estimax.model.task import Task
 from estimax.parallel.kernels import kernel_for
 from estimax.results.context import Metadata, Source
 from estimax.results.fit import batch_frame
-from estimax.results.table import Table, Tabular, digits_for
+from estimax.results.table import Cells, Table, Tabular, digits_for
 from estimax.results.trust import Checks, explain, summarise
+from estimax.types import Data
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+    from xarray import DataTree
+
+type _Leaves = tuple[np.ndarray, dict[str, np.ndarray], Checks]
+type _Static = tuple[str, Metadata, Model | None]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -89,9 +97,8 @@ class Posterior(Tabular):
     @property
     def message(self) -> str:
         """What is wrong, if anything, and the remedy."""
-        verdict = (
-            summarise(self.checks.trouble) if self.batched else explain(self.checks, self.names)
-        )
+        checks = self.checks
+        verdict = summarise(checks.trouble) if self.batched else explain(checks, self.names)
         return " ".join([verdict, *self.metadata.notes])
 
     @property
@@ -107,11 +114,11 @@ class Posterior(Tabular):
     def batched(self) -> bool:
         return self.samples.ndim > 3
 
-    def task(self, model: Model | None = None, data: Any = None) -> Task:
+    def task(self, model: Model | None = None, data: Data = None) -> Task:
         """For follow-up verbs: the data and the model, started from the first draw."""
         return self.source.task(self.metadata, self.samples[..., 0, 0, :], model, data)
 
-    def pointwise(self, model: Model | None = None, data: Any = None) -> np.ndarray:
+    def pointwise(self, model: Model | None = None, data: Data = None) -> np.ndarray:
         """Each observation's log-likelihood at each draw, of shape (chain, draw, observation)."""
         self.require_one("The pointwise log-likelihood")
         task = self.task(model, data)
@@ -123,7 +130,7 @@ class Posterior(Tabular):
         if self.batched:
             raise ModelError(f"{purpose} is for one posterior. Pick one with posteriors[i].")
 
-    def to_arviz(self, *, log_likelihood: bool = True) -> Any:
+    def to_arviz(self, *, log_likelihood: bool = True) -> DataTree:
         """Draws, sample statistics and the pointwise log-likelihood, for ArviZ."""
         self.require_one("to_arviz")
         arviz = optional("arviz", "arviz")
@@ -156,7 +163,7 @@ class Posterior(Tabular):
         member = jax.tree.map(lambda array: array[index], self)
         return replace(member, source=self.source.member(index))
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> DataFrame:
         """A pandas data frame with a row for each parameter, or for each member of a batch."""
         if not self.batched:
             return super().to_frame()
@@ -177,7 +184,7 @@ class Posterior(Tabular):
         chains, draws = self.samples.shape[-3:-1]
         size = f"{chains} chains of {draws:,} draws" if chains > 1 else f"{draws:,} draws"
         mean, sd = self._pooled.mean(axis=-2), self._pooled.std(axis=-2, ddof=1)
-        columns: dict[str, Any] = {"parameter": self.names}
+        columns: dict[str, Cells] = {"parameter": self.names}
         if self.batched:
             if self.ok.any():
                 columns["median mean"] = np.median(mean[self.ok], axis=0)
@@ -188,11 +195,8 @@ class Posterior(Tabular):
         columns |= {"mean": mean, "sd": sd, "2.5%": low, "median": median, "97.5%": high}
         note = f"Pareto k {self.pareto_k:.2f}."
         if self.method == "NUTS":
-            columns |= {
-                "ess": self.checks.ess,
-                "ess tail": self.checks.ess_tail,
-                "rhat": self.checks.rhat,
-            }
+            checks = self.checks
+            columns |= {"ess": checks.ess, "ess tail": checks.ess_tail, "rhat": checks.rhat}
             note = f"{self.divergences} divergent transitions."
         title = f"Posterior by {self.method}, {size}"
         return Table(title, columns, [note, self.message], digits_for(mean, sd, least=4))
@@ -201,28 +205,19 @@ class Posterior(Tabular):
     def _pooled(self) -> np.ndarray:
         return self.samples.reshape(*self.samples.shape[:-3], -1, self.samples.shape[-1])
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        return (self.samples, self.stats, self.checks), (
-            self.method,
-            self.metadata,
-            self.source.model,
-        )
+    def tree_flatten(self) -> tuple[_Leaves, _Static]:
+        static = self.method, self.metadata, self.source.model
+        return (self.samples, self.stats, self.checks), static
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> Posterior:
+    def tree_unflatten(cls, static: _Static, leaves: _Leaves) -> Posterior:
         samples, stats, checks = leaves
         method, metadata, model = static
         return cls(samples, stats, checks, method, metadata, Source(model=model))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Posterior, (
-            self.samples,
-            self.stats,
-            self.checks,
-            self.method,
-            self.metadata,
-            self.source,
-        )
+    def __reduce__(self) -> tuple[type[Posterior], tuple[object, ...]]:
+        leaves = self.samples, self.stats, self.checks
+        return Posterior, (*leaves, self.method, self.metadata, self.source)
 
 
 def _terms(objective: Objective, inputs: Inputs, draws: jax.Array) -> jax.Array:

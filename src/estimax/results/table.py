@@ -5,13 +5,20 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from estimax.errors import optional
+from estimax.types import Numbers
 
-_MOST_ROWS = 40
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+type Cells = Sequence[object] | Numbers
+
+_MOST_ROWS = 40  # that are printed
 
 
 @dataclass(frozen=True)
@@ -19,7 +26,7 @@ class Table:
     """`columns` maps headings to values. The first column labels the rows."""
 
     title: str
-    columns: Mapping[str, Any]
+    columns: Mapping[str, Cells]
     notes: Sequence[str] = ()
     digits: Sequence[int] | None = None  # significant digits for each row; five by default
 
@@ -58,20 +65,20 @@ class Table:
         return rows
 
 
-def _cell(value: Any, digits: int) -> str:
+def _cell(value: object, digits: int) -> str:
     if isinstance(value, float | np.floating):
         return "-" if math.isnan(value) else f"{value:#.{digits}g}".rstrip(".")
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
 
 
-def digits_for(values: Any, errors: Any, least: int = 5) -> list[int]:
+def digits_for(values: ArrayLike, errors: ArrayLike, least: int = 5) -> list[int]:
     """Enough significant digits to show each value to a hundredth of its error."""
     with np.errstate(all="ignore"):
-        needed = np.ceil(np.log10(np.abs(np.asarray(values) / errors))) + 2
+        needed = np.ceil(np.log10(np.abs(np.asarray(values) / np.asarray(errors)))) + 2
     return np.clip(np.where(np.isfinite(needed), needed, 0), least, 15).astype(int).tolist()
 
 
-def frame(columns: Mapping[str, Any], index: Sequence[str] | int = 1) -> Any:
+def frame(columns: Mapping[str, Cells], index: Sequence[str] | int = 1) -> DataFrame:
     """A pandas data frame, indexed by the named columns or by the first `index` of them."""
     table = optional("pandas", "frames").DataFrame(dict(columns))
     keys = list(columns)[:index] if isinstance(index, int) else list(index)
@@ -84,7 +91,7 @@ class Tabular:
     def table(self) -> Table:
         raise NotImplementedError
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> DataFrame:
         """The printed table as a pandas data frame, at full precision."""
         return frame(self.table().columns)
 

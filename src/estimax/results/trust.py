@@ -8,7 +8,8 @@ import numpy as np
 
 from estimax.errors import listed
 
-MOST_RHAT, LEAST_ESS, MOST_DIVERGENT, MOST_PARETO_K = 1.01, 400, 1e-3, 0.7
+MOST_RHAT, LEAST_ESS, MOST_PARETO_K = 1.01, 400, 0.7  # as Vehtari et al. (2021, 2024) advise
+MOST_DIVERGENT = 1e-3  # as a share of the transitions
 
 
 class Trouble(enum.IntFlag):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import special
@@ -17,10 +16,12 @@ from estimax.results.fit import Fit
 from estimax.results.pareto import psis
 from estimax.results.posterior import Posterior
 from estimax.results.table import Table, Tabular
+from estimax.results.trust import MOST_PARETO_K
 from estimax.solve.status import is_valid
 from estimax.uncertainty.derived import check_result, pooled
 
-_HEAVY_TAIL = 0.7
+type Result = Fit | Posterior
+
 _BLOCK = 32  # observations whose draws fit in cache
 
 
@@ -61,7 +62,9 @@ class Comparison(Tabular):
 
 
 @lenient
-def compare(*results: Any, check: bool = True) -> Comparison:
+def compare(
+    *results: Result | Sequence[Result] | Mapping[str, Result], check: bool = True
+) -> Comparison:
     """Rank maximum likelihood fits by AIC and BIC, or posteriors by PSIS-LOO.
 
     The log-densities must keep their constants, or their values cannot be compared.
@@ -71,7 +74,7 @@ def compare(*results: Any, check: bool = True) -> Comparison:
         check: Whether to refuse results whose data differ. Turn it off if two bare log-densities
             read different covariates under one name.
     """
-    given: Any = results[0] if len(results) == 1 else results
+    given: object = results[0] if len(results) == 1 else results
     if isinstance(given, Sequence):
         given = {f"model {i}": result for i, result in enumerate(given)}
     if not isinstance(given, Mapping) or len(given) < 2:
@@ -82,7 +85,9 @@ def compare(*results: Any, check: bool = True) -> Comparison:
         raise ModelError("Compare fits with fits, and posteriors with posteriors.")
     for other in others:
         require_same_data(first, other, check)
-    columns, loss, message = (_criteria if isinstance(first, Fit) else _leave_one_out)(named)
+    fits = {name: each for name, each in named.items() if isinstance(each, Fit)}
+    posteriors = {name: each for name, each in named.items() if isinstance(each, Posterior)}
+    columns, loss, message = _criteria(fits) if fits else _leave_one_out(posteriors)
     if message:
         warn(message)
     order = np.argsort(loss, kind="stable")
@@ -98,10 +103,11 @@ def require_maximum_likelihood(fit: Fit, purpose: str) -> None:
         )
 
 
-def require_same_data(one: Any, other: Any, check: bool = True) -> None:
+def require_same_data(one: Result, other: Result, check: bool = True) -> None:
     cause = ""
-    if isinstance(one, Fit) and not np.isclose(one.n_obs, other.n_obs, 1e-12, 0):
-        cause = f"they have {one.n_obs} and {other.n_obs} observations"
+    counts = [each.n_obs for each in (one, other) if isinstance(each, Fit)]
+    if counts and not np.isclose(counts[0], counts[1], rtol=1e-12, atol=0):
+        cause = f"they have {counts[0]} and {counts[1]} observations"
     elif check and one.source.fetch is not None and other.source.fetch is not None:
         cause = _difference(one.task(), other.task())
     if cause:
@@ -180,10 +186,10 @@ def _leave_one_out(
     }
     notes = []
     for (name, posterior), own in zip(posteriors.items(), shapes, strict=True):
-        if len(heavy := np.flatnonzero(~(own <= _HEAVY_TAIL))):
+        if len(heavy := np.flatnonzero(~(own <= MOST_PARETO_K))):
             notes.append(
                 f"In {name}, observations {listed(heavy)} sway the posterior too much (Pareto k "
-                f"above {_HEAVY_TAIL}): refit without each to score it."
+                f"above {MOST_PARETO_K}): refit without each to score it."
             )
         if not posterior.ok:
             notes.append(f"The posterior of {name} is not ok; read its message.")

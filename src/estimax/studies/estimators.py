@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from estimax.data.columns import ARRAY
 from estimax.errors import ModelError, check_choice, listed
@@ -20,9 +21,10 @@ from estimax.model.task import Request, Task
 from estimax.results.fit import Fit
 from estimax.solve.status import is_valid
 from estimax.studies.replicates import refit
+from estimax.types import Data, Numbers
 from estimax.uncertainty.intervals import fit_limits
 
-type Estimator = str | Model | Callable[[Any], Any]
+type Estimator = str | Model | Callable[[Data], object]
 
 
 class Estimates(NamedTuple):
@@ -40,7 +42,7 @@ class Estimates(NamedTuple):
         return cls(np.concatenate(values), whole, np.any(given, axis=0), np.concatenate(reasons))
 
 
-def by_name(estimators: Any) -> dict[str, Estimator]:
+def by_name(estimators: object) -> dict[str, Estimator]:
     if isinstance(estimators, str | Model) or callable(estimators):
         estimators = [estimators]
     if not isinstance(estimators, Mapping | Sequence) or not len(estimators):
@@ -107,7 +109,7 @@ class Trial:
         reasons = fits.optimum.reason
         valid = is_valid(reasons)
 
-        def placed(found: np.ndarray) -> np.ndarray:
+        def placed(found: Numbers) -> np.ndarray:
             whole = np.full((len(fits), len(self.truth)), np.nan)
             whole[:, places] = np.where(valid[:, None], found[:, source], np.nan)
             return whole
@@ -119,7 +121,7 @@ class Trial:
         given = np.isin(np.arange(len(self.truth)), places)
         return Estimates(placed(own.at(fits.optimum.estimate)), covered, given, reasons[~valid])
 
-    def _read(self, found: Any) -> tuple[Any, Any]:
+    def _read(self, found: Data) -> tuple[list[int] | np.ndarray | slice, ArrayLike]:
         """Which quantities a function's result stands for, and their values."""
         entries = self.wanted.shape.entries
         if isinstance(found, Fit):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import special
@@ -14,13 +13,14 @@ from estimax.information.quantity import quantity
 from estimax.information.synthetic import one_fit
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
-from estimax.model.parameters import Interval, Real
+from estimax.model.parameters import Interval, Parameter, Real
 from estimax.model.space import assign
 from estimax.model.task import Task
 from estimax.results.fit import Fit
-from estimax.results.table import Table, Tabular
+from estimax.results.table import Cells, Table, Tabular
 from estimax.simulate.simulation import route
 from estimax.studies.comparison import require_maximum_likelihood
+from estimax.types import Data, Numbers
 from estimax.uncertainty import profiles
 from estimax.uncertainty.derived import linearised, missing_errors
 
@@ -58,7 +58,7 @@ class Test(Tabular):
     failed: int = 0
 
     def table(self) -> Table:
-        columns: dict[str, Any] = {"test": [self.name], "statistic": [self.statistic]}
+        columns: dict[str, Cells] = {"test": [self.name], "statistic": [self.statistic]}
         columns |= {"df": [self.df], "p_value": [self.p_value]}
         columns |= {"error": [self.error]} if self.method == "simulation" else {}
         notes = [f"The p-value is from {_REFERENCES[self.method]}.", self.message]
@@ -72,14 +72,14 @@ def asymptotic(name: str, statistic: float, df: int, boundary: bool, message: st
     return Test(name, float(statistic), df, float(p), "boundary" if boundary else "chi2", message)
 
 
-def on_bounds(task: Task, values: np.ndarray) -> np.ndarray:
+def on_bounds(task: Task, values: Numbers) -> np.ndarray:
     """For each entry: 1 on its lower bound, -1 on its upper one, and otherwise 0."""
     low, high = task.objective.space.edges
     return 1 * (values == low) - (values == high)
 
 
 @lenient
-def wald_test(fit: Fit, null: Mapping[str, Any] | Callable[[Namespace], Any]) -> Test:
+def wald_test(fit: Fit, null: Mapping[str, Data] | Callable[[Namespace], object]) -> Test:
     """Test a hypothesis by its distance from the estimate, in standard errors.
 
     It uses the fit's own covariance, so it is the test for a sandwich fit.
@@ -91,10 +91,11 @@ def wald_test(fit: Fit, null: Mapping[str, Any] | Callable[[Namespace], Any]) ->
     if not isinstance(fit, Fit) or not (callable(null) or (isinstance(null, Mapping) and null)):
         raise ModelError('ex.wald_test takes a fit, and values such as {"b": 0} or a function.')
     entries, bounded = one_fit(fit, "ex.wald_test").metadata.entries, 0
-    wanted, target = quantity(null if callable(null) else list(null), entries), np.zeros(())
+    wanted = quantity(null if callable(null) else list(null), entries)
+    target: Numbers = np.zeros(())
     if not callable(null):
         # Nothing is held, so any one entry of a simplex or a matrix may be named.
-        kinds: dict[str, Any] = {name: Real(shape=shape) for name, shape in entries.shapes}
+        kinds: dict[str, Parameter] = {name: Real(shape=shape) for name, shape in entries.shapes}
         if fit.source.model is not None:
             kinds |= {n: k for n, k in vars(fit.model.params).items() if isinstance(k, Interval)}
         values = assign(kinds, entries, {"null": null})[0]
@@ -115,7 +116,7 @@ def score_test(
     *,
     kind: str | None = None,
     model: Model | None = None,
-    data: Any = None,
+    data: Data = None,
 ) -> Test:
     """Test fixed values by the slope of the log-likelihood there, without fitting them.
 
@@ -148,19 +149,19 @@ def score_test(
     _check_bounds(np.count_nonzero(inward))
     if inward.any():  # a slope that points out of range is no evidence against the null
         direction = np.linalg.solve(information.matrix, inward)
-        statistic -= min(direction @ slopes, 0) ** 2 / (direction @ inward)
+        statistic -= min(float(direction @ slopes), 0) ** 2 / (direction @ inward)
     df = len(slopes) - fit.metadata.dimensions
     return asymptotic("Score", statistic if statistic > 1e-9 else 0.0, df, inward.any())
 
 
-def _check_bounds(count: Any) -> None:
+def _check_bounds(count: int | np.integer) -> None:
     if count > 1:
         raise ModelError("With several parameters on bounds, use ex.lr_test, which simulates.")
 
 
-def _quadratic(vector: np.ndarray, matrix: np.ndarray, names: list[str]) -> tuple[float, int]:
+def _quadratic(vector: Numbers, matrix: Numbers, names: list[str]) -> tuple[float, int]:
     """`vector @ inv(matrix) @ vector` and the rank: a redundant restriction counts once."""
-    sizes = np.sqrt(np.abs(np.diag(matrix)))
+    sizes = np.sqrt(np.abs(np.diag(matrix)))  # scaled out, so the limits below are for rounding
     sizes = np.where(sizes > 0, sizes, 1)
     spectrum, axes = np.linalg.eigh(matrix / sizes / sizes[:, None])
     along, kept = vector / sizes @ axes, spectrum > 1e-12

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import compress
-from typing import Any
 
 import numpy as np
 from jax import Array
@@ -27,16 +26,19 @@ from estimax.studies.comparison import require_maximum_likelihood, require_same_
 from estimax.studies.hypotheses import Test, asymptotic, on_bounds
 from estimax.studies.replicates import blocks, failures, refit
 from estimax.studies.resampling import require_unweighted
+from estimax.types import Data, Numbers
 from estimax.uncertainty import profiles
 
 _NAME = "Likelihood-ratio"
 _SLACK = 2e-2  # in the statistic, between a null and the limit of a profile that tends to it
+_TIE = 1e-7  # statistics this close differ only by the solver's rounding
+_NOT_NESTED = -1e-4  # a statistic below this is more than rounding
 
 
 @lenient
 def lr_test(
     fit: Fit,
-    null: Fit | Mapping[str, Any],
+    null: Fit | Mapping[str, Data],
     *,
     method: str | None = None,
     replications: int = 999,
@@ -44,7 +46,7 @@ def lr_test(
     seed: Seed = 0,
     check: bool = True,
     model: Model | None = None,
-    data: Any = None,
+    data: Data = None,
 ) -> Test:
     """Test a null hypothesis that is nested in a model, by twice the gain in log-likelihood.
 
@@ -85,12 +87,12 @@ def lr_test(
     statistic = 2 * float(fit.log_likelihood - null.log_likelihood)
     if df < 1:
         raise ModelError("The null must have fewer free parameters. Otherwise use ex.compare.")
-    if statistic < -1e-4:
+    if statistic < _NOT_NESTED:
         raise ModelError(
             f"The null's log-likelihood is higher, by {-statistic / 2:.3g}. Either it is not "
             "nested in the model (use ex.compare), or that fit is a local maximum (use starts=20)."
         )
-    statistic = statistic if statistic > 1e-7 else 0.0
+    statistic = statistic if statistic > _TIE else 0.0
 
     cause, blind = "", False
     if method is None or (method == "simulation" and starts is None):
@@ -110,7 +112,8 @@ def lr_test(
 
 
 def _fit_null(task: Task, fit: Fit) -> Fit:
-    """On a bound where the density degenerates, as a random effect's does, its limit serves."""
+    """Fit the null. If the density is undefined on its bound, as at a random effect's scale of
+    zero, take the limit from inside, provided that two points near the bound agree."""
     null, given = maximise(task, Settings()), np.asarray(task.arrays[GIVEN])
     if int(null.optimum.reason) != Reason.IMPOSSIBLE:
         return null
@@ -153,7 +156,7 @@ def _same_model(fit: Fit, null: Fit) -> bool:
     return bool((fit.optimum.estimate[both] == null.optimum.estimate[both]).all())
 
 
-def _is_singular(task: Task, at: np.ndarray) -> bool:
+def _is_singular(task: Task, at: Numbers) -> bool:
     """Whether the full model, at the null, has a direction in which no observation's term moves."""
     matrix = map_members(task, _sensitivity, (at,), purpose="often")
     if not np.isfinite(matrix).all():
@@ -170,7 +173,7 @@ def _has_scores(objective: Objective) -> bool:
     return bool(objective.term_shape) and objective.n_terms > 2 * objective.space.size
 
 
-def _sensitivity(objective: Objective, inputs: Inputs, at: Array) -> Array:
+def _sensitivity(objective: Objective, inputs: Inputs, at: Array) -> Numbers:
     measure = kernels.outer_product if _has_scores(objective) else kernels.observed
     return measure(objective, inputs | {GIVEN: at}).matrix
 
@@ -222,11 +225,10 @@ def _simulated(
     valid = has_maximum(reasons)
     message = ""
     if not valid.all():
-        message = (
-            f"Of {count:,} replicates, some failed and were left out: {failures(reasons[~valid])}."
-        )
+        causes = failures(reasons[~valid])
+        message = f"Of {count:,} replicates, some failed and were left out: {causes}."
         warn(message)
     statistics = statistics[valid]
-    p = (1 + np.sum(statistics >= statistic - 1e-7)) / (1 + len(statistics))
+    p = (1 + np.sum(statistics >= statistic - _TIE)) / (1 + len(statistics))
     error = np.sqrt(p * (1 - p) / max(len(statistics), 1))
     return Test(_NAME, statistic, df, p, "simulation", message, error, statistics, int(sum(~valid)))

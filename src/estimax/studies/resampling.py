@@ -23,6 +23,7 @@ from estimax.simulate.seeds import Seed, as_generator, as_key
 from estimax.simulate.simulation import require_simulation
 from estimax.solve.status import is_valid
 from estimax.studies.replicates import blocks, failures, refit, require_host
+from estimax.types import Data, Numbers
 from estimax.uncertainty.derived import two_sided
 from estimax.uncertainty.intervals import Limits
 from estimax.uncertainty.sandwich import cluster_codes
@@ -73,7 +74,7 @@ class Bootstrap(Spread):
         columns |= {"95% low": low, "95% high": high}
         return Table(self.title, columns, notes, digits_for(self.values, self.errors))
 
-    def _limits(self, level: float, method: str | None) -> np.ndarray:
+    def _limits(self, level: float, method: str | None) -> Numbers:
         method = method or ("percentile" if self.acceleration is None else "bca")
         check_choice("method", method, ("bca", "percentile", "basic"))
         z = two_sided(level) * np.outer([-1, 1], np.ones(len(self.values)))
@@ -95,14 +96,14 @@ def bootstrap(
     fit: Fit,
     *,
     kind: str | None = None,
-    cluster: Any = None,
+    cluster: Data = None,
     block: int | None = None,
     of: Of = None,
     replications: int = 2000,
     seed: Seed = 0,
     starts: int = 1,
     model: Model | None = None,
-    data: Any = None,
+    data: Data = None,
 ) -> Bootstrap:
     """Refit to resampled data, for the bias, the standard errors and intervals.
 
@@ -204,11 +205,12 @@ def _weights(task: Task) -> np.ndarray:
     return weights
 
 
-def _blocks(task: Task, length: Any, rng: np.random.Generator) -> Variants:
+def _blocks(task: Task, length: int | None, rng: np.random.Generator) -> Variants:
     """Terms are reweighted rather than rows moved, so each keeps its own past."""
     require_terms(task.objective, "A block bootstrap")
     n, weights = task.objective.n_terms, _weights(task)
-    if check_count("block", length) > n // 2:
+    length = check_count("block", length)
+    if length > n // 2:
         raise ModelError(
             f"block={length} leaves too few blocks in {n} terms. Use at most {n // 2}."
         )

@@ -1,7 +1,5 @@
 """How good an estimator is, from its errors in simulation; each score with its own error."""
 
-from typing import Any
-
 import numpy as np
 from scipy import special
 
@@ -9,11 +7,11 @@ MEASURES = (
     *("bias", "variance", "mse", "efficiency", "relative_efficiency", "within"),
     *("skewness", "kurtosis", "normal_distance", "coverage"),
 )
-type Score = tuple[Any, Any]
+type Score = tuple[float, float]  # a value and its Monte Carlo error
 
 
 def score(
-    errors: np.ndarray, rival: np.ndarray, bound: Any, epsilon: Any, covered: np.ndarray | None
+    errors: np.ndarray, rival: np.ndarray, bound: float, epsilon: float, covered: np.ndarray | None
 ) -> dict[str, Score]:
     """`errors` and `rival` are the estimates less the truth, with NaN for a failure."""
     both, valid = np.isfinite(errors + rival), np.isfinite(errors)

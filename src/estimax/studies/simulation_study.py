@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -25,6 +25,10 @@ from estimax.simulate.simulation import require_simulation
 from estimax.studies.estimators import Estimates, Estimator, Trial, by_name
 from estimax.studies.replicates import blocks, failures, require_host
 from estimax.studies.scores import MEASURES, score
+from estimax.types import Data
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _PRINTED = ("bias", "variance", "mse", "efficiency", "coverage")
 
@@ -99,7 +103,7 @@ class Study(Tabular):
             index.append(0 if asked is None else known.index(asked))
         return Namespace({key: values[tuple(index)] for key, values in self._columns().items()})
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> DataFrame:
         """A pandas data frame of every score and its error, by estimator, n and quantity."""
         return frame({name: values[self._given] for name, values in self._columns().items()}, 3)
 
@@ -133,18 +137,18 @@ def _with_error(value: float, error: float) -> str:
 @lenient
 def study(
     model: Model,
-    truth: Mapping[str, Any],
+    truth: Mapping[str, Data],
     *,
     n: int | Sequence[int] | None = None,
     replications: int = 1000,
     seed: Seed = 0,
     estimators: Estimator | Sequence[Estimator] | Mapping[str, Estimator] = "mle",
-    data: Any = None,
+    data: Data = None,
     of: Of = None,
     fixed: Fixed = None,
     level: float = 0.95,
     interval: str | None = "wald",
-    epsilon: Any = None,
+    epsilon: Data = None,
     starts: int = 1,
 ) -> Study:
     """Simulate data sets from the truth, and score estimators on them.
@@ -183,7 +187,7 @@ def study(
     check_level(level)
     check_choice("interval", interval, ("wald", "profile", None))
     count, named = check_count("replications", replications, 2), by_name(estimators)
-    counts: Any = list(n) if isinstance(n, Iterable) else [n]
+    counts: Sequence[int | None] = list(n) if isinstance(n, Iterable) else [n]
     if truth is None or not counts or (n is None and (data is None or callable(data))):
         raise ModelError("A study needs the true values, and the number of observations as n=.")
     designs = [(data(size), None) if callable(data) else (data, size) for size in counts]
@@ -197,7 +201,7 @@ def study(
     trial = Trial(entries, of, wanted, true, level, interval, Settings(starts, seed))
 
     rng = as_generator(seed)
-    runs = [_run(trial, named, task, as_key(rng.integers(2**63)), count) for task in tasks]
+    runs = [_run(trial, named, task, as_key(int(rng.integers(2**63))), count) for task in tasks]
     bounds = [bound(task, measure(task, None, None, "expected"), wanted) for task in tasks]
     least = np.stack([np.diag(each.cov) for each in bounds])
     estimates = np.stack([[run[name].values for run in runs] for name in named])
@@ -215,7 +219,7 @@ def study(
     for e, s, q in np.ndindex(given.shape):
         covered = list(runs[s].values())[e].covered
         covered = None if covered is None else covered[:, q]
-        found = score(errors[e, s, :, q], rivals[s, :, q], least[s, q], epsilon[q], covered)
+        found = score(errors[e, s, :, q], rivals[s, :, q], least[s][q], epsilon[q], covered)
         for name, pair in found.items():
             scores[name][:, e, s, q] = pair
 

@@ -18,6 +18,7 @@ from estimax.results.delta import Linearised
 from estimax.results.fit import Fit, array_module
 from estimax.results.posterior import Posterior
 from estimax.solve.derivatives import slopes
+from estimax.types import Numbers
 
 
 @jax.tree_util.register_dataclass
@@ -29,7 +30,7 @@ class Derived(Spread):
         samples: For a posterior, the flat values at each draw; otherwise `None`.
     """
 
-    samples: Any = None
+    samples: np.ndarray | None = None
 
     @property
     def draws(self) -> Any:
@@ -73,7 +74,7 @@ def derive(fit: Fit | Posterior, function: Of) -> Derived:
     return result(local.values, local.cov(), wanted.shape, "By the delta method", message)
 
 
-def check_result(result: Any) -> Any:
+def check_result(result: object) -> Fit | Posterior:
     if not isinstance(result, Fit | Posterior):
         raise ModelError(f"Expected a fit or a posterior, not {type(result).__name__}.")
     return result
@@ -85,7 +86,7 @@ def two_sided(level: float) -> float:
     return special.ndtri((1 + level) / 2)
 
 
-def pooled(samples: Any) -> Any:
+def pooled(samples: np.ndarray) -> np.ndarray:
     """With the chains end to end."""
     return samples.reshape(*samples.shape[:-3], -1, samples.shape[-1])
 
@@ -101,7 +102,7 @@ def linearised(fit: Fit, wanted: Quantity) -> Linearised:
     return Linearised(values, jacobian, fit.cov)
 
 
-def missing_errors(fit: Fit, errors: np.ndarray, wanted: Quantity) -> str:
+def missing_errors(fit: Fit, errors: Numbers, wanted: Quantity) -> str:
     lacking = ~np.isfinite(np.atleast_2d(errors)).all(axis=0)
     if not lacking.any():
         return ""

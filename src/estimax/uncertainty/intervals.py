@@ -1,6 +1,6 @@
 """Intervals for parameters and for functions of them."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,11 @@ from estimax.information.quantity import Of, Quantity, quantity
 from estimax.model.model import Model
 from estimax.results.fit import Fit
 from estimax.results.posterior import Posterior
+from estimax.types import Data, Numbers
 from estimax.uncertainty import profiles
 from estimax.uncertainty.derived import check_result, linearised, missing_errors, pooled, two_sided
+
+type _Method = Literal["linear", "inverted_cdf"]  # of NumPy's quantile
 
 
 class Limits(NamedTuple):
@@ -29,7 +32,7 @@ def interval(
     level: float = 0.95,
     method: str | None = None,
     model: Model | None = None,
-    data: Any = None,
+    data: Data = None,
 ) -> Limits:
     """A confidence or credible interval, as `(low, high)`.
 
@@ -72,9 +75,9 @@ def fit_limits(
     wanted: Quantity,
     level: float,
     method: str | None,
-    model: Any = None,
-    data: Any = None,
-) -> tuple[Any, Any, str]:
+    model: Model | None = None,
+    data: Data = None,
+) -> tuple[Numbers, Numbers, str]:
     """The flat ends, and what went wrong if anything did."""
     method = method or ("wald" if fit.cov_kind == "sandwich" else "profile")
     check_choice("method", method, ("profile", "wald"))
@@ -87,10 +90,10 @@ def fit_limits(
     return local.values - half, local.values + half, trouble
 
 
-def central(draws: np.ndarray, level: float, axis: int = 0, method: Any = "linear") -> Limits:
+def central(draws: np.ndarray, level: float, axis: int = 0, method: _Method = "linear") -> Limits:
     tails = [(1 - level) / 2, (1 + level) / 2]
     ordered = np.array(np.moveaxis(draws, axis, -1), order="C")
-    ordered.sort()  # which is quicker than the selection that it leaves little to do
+    ordered.sort()  # NumPy's quantile is quicker on sorted rows, even counting the sort
     return Limits(*np.quantile(ordered, tails, axis=-1, method=method, overwrite_input=True))
 
 

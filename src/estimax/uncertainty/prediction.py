@@ -1,6 +1,6 @@
 """Predictions for new observations: plug-in, posterior and prior."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from estimax.accelerate import Purpose
 from estimax.data import columns
@@ -25,6 +26,7 @@ from estimax.results.posterior import Posterior
 from estimax.results.table import Table, Tabular
 from estimax.simulate import simulation
 from estimax.simulate.seeds import Seed, as_generator, as_key
+from estimax.types import Data, Numbers
 from estimax.uncertainty import predictive
 from estimax.uncertainty.derived import check_result, pooled, two_sided
 from estimax.uncertainty.intervals import Limits, central
@@ -49,7 +51,7 @@ class Prediction(Tabular):
     level: float
     _task: Task
     _points: np.ndarray  # the parameter values to average over
-    _cov: np.ndarray | None  # of the one point of a plug-in prediction
+    _cov: Numbers | None  # of the one point of a plug-in prediction
     _scored: Callable[[], Task] | None  # for the observed values, if the data hold any
     _count: int
     _key: jax.Array
@@ -82,13 +84,13 @@ class Prediction(Tabular):
         return self._chances.limits
 
     @property
-    def classes(self) -> list[Any]:
+    def classes(self) -> list[Hashable]:
         """The labels of the columns of `probabilities`."""
         known = class_labels(self._task)
         return list(known or range(self.probabilities.shape[-1]))
 
     @cached_property
-    def draws(self) -> Any:
+    def draws(self) -> Data:
         """New observations, of shape (draw, row, ...); a mapping if several columns are random."""
         simulation.require_simulation(self._task.objective, "Drawing predictions")
         key = jax.random.fold_in(self._key, 1)  # the prior's draws took the key itself
@@ -125,18 +127,16 @@ class Prediction(Tabular):
         """The exponential of `log_density`."""
         return np.exp(self.log_density)
 
-    def density_at(self, values: Any) -> np.ndarray:
+    def density_at(self, values: Data) -> np.ndarray:
         """The predictive density of each of `values` for each row, of shape (value, row)."""
         objective, inputs = self._task.objective, self._task.inputs()
         name = simulation.response(objective)
-        values = columns.read_all({name: values}, dict.fromkeys([name], int), self._task.labels)
-        kernel, shape = (
-            kernel_for(objective, predictive.log_density, "large"),
-            objective.shapes[name],
-        )
+        column = columns.read_all({name: values}, {name: int}, self._task.labels)[name]
+        kernel = kernel_for(objective, predictive.log_density, "large")
+        shape = objective.shapes[name]
         found = [
             kernel(inputs | {name: np.broadcast_to(value, shape)}, self._points)
-            for value in np.atleast_1d(np.asarray(values[name].values, float))
+            for value in np.atleast_1d(np.asarray(column.values, float))
         ]
         return np.exp(np.stack(found))
 
@@ -163,9 +163,11 @@ class Prediction(Tabular):
             return self.probabilities is not None
         return False
 
-    def _run(self, function: Any, *arguments: Any, purpose: Purpose = "large") -> Any:
+    def _run(
+        self, function: Callable[..., object], *args: ArrayLike, purpose: Purpose = "large"
+    ) -> Any:
         kernel = kernel_for(self._task.objective, function, purpose)
-        return jax.device_get(kernel(self._task.inputs(), *arguments))
+        return jax.device_get(kernel(self._task.inputs(), *args))
 
     def _one_column(self) -> np.ndarray:
         if isinstance(self.draws, Mapping):
@@ -197,7 +199,7 @@ class Prediction(Tabular):
         value, stderr, low, high = self._at_one(feature, self._cov, two_sided(self.level))
         return _Band(value, stderr, Limits(low, high))
 
-    def _at_one(self, feature: predictive.Feature, *spread: Any) -> Any:
+    def _at_one(self, feature: predictive.Feature, *spread: ArrayLike) -> Any:
         kernel, task = predictive.AtOne(feature), self._task
         if are_many(task):
             return Blocks(task.objective, task.arrays).stacked(kernel, self._points[0], *spread)
@@ -207,9 +209,9 @@ class Prediction(Tabular):
 @lenient
 def predict(
     result: Fit | Posterior | Model,
-    data: Any = None,
+    data: Data = None,
     *,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, Data] | None = None,
     n: int | None = None,
     level: float = 0.95,
     draws: int = 4000,
@@ -239,7 +241,8 @@ def predict(
     """
     check_level(level)
     count, key, labels = check_count("draws", draws, 2), as_key(seed), None
-    cov = points = None
+    cov: Numbers | None = None
+    points = None
     if isinstance(result, Model):
         model, kind = result, "prior" if params is None else "plug-in"
         if params is None:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from estimax.errors import ModelError, UnknownNameError
 from estimax.model.distributions import unwrapped
@@ -45,7 +45,7 @@ def mean(objective: Objective, p: Namespace, inputs: Inputs) -> Array:
     mass, first, size, tail = integrate(
         rule, log_f, lambda y, mass: (mass, mass * y, mass * abs(y), far(mass) * abs(y))
     )
-    # An integral misses any point mass, as at a censoring limit.
+    # An integral misses any point mass, as at a censoring limit. Heavy tails have no mean.
     missed = (jnp.abs(mass - 1) > LEAK) & (objective.model.observed is not None)
     return jnp.broadcast_to(jnp.where(missed | (tail > 1e-3 * size), np.nan, first / mass), shape)
 
@@ -83,7 +83,9 @@ class AtOne:
 
     feature: Feature
 
-    def __call__(self, objective: Objective, inputs: Inputs, point: Array, *spread: Array) -> Any:
+    def __call__(
+        self, objective: Objective, inputs: Inputs, point: Array, *spread: Array
+    ) -> Array | tuple[Array, ...]:
         @objective.with_derivatives
         def at(point: Array) -> Array:
             return self.feature(objective, objective.space.entries.split(point), inputs)
@@ -92,14 +94,13 @@ class AtOne:
             return at(point)
         value, jacobian = at(point), slopes(lambda x: at(x).ravel(), off_round_numbers(point))
         cov, multiple = spread
-        stderr = (
-            Linearised(value.ravel(), jacobian.T, cov).errors().reshape(value.shape) + 0 * value
-        )
+        errors = Linearised(value.ravel(), jacobian.T, cov).errors().reshape(value.shape)
+        stderr = 0 * value + errors  # NaN where the value is not finite
         ends = (0, 1) if self.feature is probabilities else _support(objective, inputs, point)
         return value, stderr, *_around(value, multiple * stderr, *ends)
 
 
-def _around(value: Array, half: Array, low: Any, high: Any) -> tuple[Array, Array]:
+def _around(value: Array, half: Array, low: ArrayLike, high: ArrayLike) -> tuple[Array, Array]:
     """`value -+ half` to first order, by steps on the log or logit scale that stay in range."""
     down, up = 1 / (value - low), 1 / (high - value)
     stretch = half * (down + up)
@@ -110,7 +111,7 @@ def _around(value: Array, half: Array, low: Any, high: Any) -> tuple[Array, Arra
     return jnp.maximum(value - below, low), jnp.minimum(value + above, high)
 
 
-def _support(objective: Objective, inputs: Inputs, point: Array) -> tuple[Any, Any]:
+def _support(objective: Objective, inputs: Inputs, point: Array) -> tuple[ArrayLike, ArrayLike]:
     """Between which values the mean must lie."""
     if objective.model.observed is None:
         return objective.model.support or (-np.inf, np.inf)

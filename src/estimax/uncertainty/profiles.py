@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
+from estimax.accelerate import Purpose
 from estimax.data.arrays import floats
 from estimax.environment import has_doubles, is_traced, lenient
 from estimax.errors import ModelError, check_count, check_level, listed, warn
@@ -20,13 +21,15 @@ from estimax.parallel.members import each_member, place
 from estimax.results.fit import Fit
 from estimax.results.table import Table, Tabular
 from estimax.solve.status import Reason, has_maximum
+from estimax.types import Data, Numbers
 from estimax.uncertainty import walk
 from estimax.uncertainty.derived import linearised, two_sided
 from estimax.uncertainty.walk import End, Ray, Summit
 
 _MOST_PARAMETERS = 1000  # each stride needs a dense Hessian
 _RAYS = 12  # in one call, so that any number of them shares a compiled shape
-_TRUSTED = 2e-3  # the most that a walk gains by the last step of a climb, which it does not take
+_TRUSTED = 2e-3  # how far off a walk's value may be, since its last step is only predicted
+_UNREACHED = 1e4  # a root so large that a walk ends at its distance limit instead
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,9 +86,9 @@ def profile(
     *,
     level: float = 0.99,
     points: int = 41,
-    values: Any = None,
+    values: Data = None,
     model: Model | None = None,
-    data: Any = None,
+    data: Data = None,
 ) -> Profile:
     """The log-likelihood as a function of one quantity, maximised over everything else.
 
@@ -111,7 +114,7 @@ def profile(
     if not np.isfinite(offsets).all():
         raise ModelError("values must be finite numbers.")
     along = np.sign(offsets)[:, None] * np.eye(1, wanted.size, wanted.places[0])
-    end = _walk(fit, task, wanted, Ray(along, 0 * along, error, 1e4, np.abs(offsets)))
+    end = _walk(fit, task, wanted, Ray(along, 0 * along, error, _UNREACHED, np.abs(offsets)))
     if trouble := _trouble(fit, end, wanted.shape.names * len(offsets)):
         warn(trouble)
     found = centre + np.sign(offsets) * end.distance
@@ -128,7 +131,7 @@ def contour(
     level: float = 0.95,
     points: int = 48,
     model: Model | None = None,
-    data: Any = None,
+    data: Data = None,
 ) -> Contour:
     """The joint confidence region of two quantities, maximised over everything else.
 
@@ -165,13 +168,14 @@ def contour(
         warn(trouble)
     found = wanted.at(end.entries)
     found = np.where((end.outcome <= walk.BLOCKED)[:, None], found, np.nan)
-    return Contour(wanted.shape.names, found, local.values, level)
+    return Contour(wanted.shape.names, found, np.asarray(local.values), level)
 
 
-def limits(fit: Fit, task: Task, wanted: Quantity, root: float) -> tuple[Any, Any, str]:
+def limits(fit: Fit, task: Task, wanted: Quantity, root: float) -> tuple[Numbers, Numbers, str]:
     """Where each profile has dropped by `root**2 / 2`, and what went wrong if anything did."""
     local, count = linearised(fit, wanted), len(wanted.places)
-    signs, twice, along = _both_ways(wanted.places, wanted.size)
+    signs, twice = np.repeat([-1.0, 1.0], count), np.tile(np.arange(count), 2)  # down, then up
+    along = signs[:, None] * (wanted.places[twice, None] == np.arange(wanted.size))
     centre, errors = local.values.take(twice, axis=-1), local.errors().take(twice, axis=-1)
     edges = edges_of(task, wanted, centre)
     room = signs * (edges - centre)
@@ -183,13 +187,7 @@ def limits(fit: Fit, task: Task, wanted: Quantity, root: float) -> tuple[Any, An
     return found[..., :count], found[..., count:], _trouble(fit, end, wanted.shape.names * 2)
 
 
-def _both_ways(places: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Rays down and then up: the sign of each, which of the places it is for, and its direction."""
-    signs, twice = np.repeat([-1.0, 1.0], len(places)), np.tile(np.arange(len(places)), 2)
-    return signs, twice, signs[:, None] * (np.take(places, twice)[:, None] == np.arange(size))
-
-
-def require_likelihood(fit: Any, purpose: str) -> None:
+def require_likelihood(fit: object, purpose: str) -> None:
     if not isinstance(fit, Fit):
         raise ModelError(f"{purpose} needs the result of ex.mle, not {type(fit).__name__}.")
     if fit.cov_kind == "sandwich":
@@ -202,7 +200,7 @@ def require_likelihood(fit: Any, purpose: str) -> None:
 
 
 def _one(
-    fit: Fit, of: Of, count: int, purpose: str, model: Any, data: Any
+    fit: Fit, of: Of, count: int, purpose: str, model: Model | None, data: Data
 ) -> tuple[Task, Quantity]:
     require_likelihood(fit, purpose)
     wanted = quantity(of, fit.metadata.entries)
@@ -212,7 +210,7 @@ def _one(
     return one_fit(fit, purpose).task(model, data), wanted
 
 
-def edges_of(task: Task, wanted: Quantity, centre: Any) -> np.ndarray:
+def edges_of(task: Task, wanted: Quantity, centre: ArrayLike) -> np.ndarray:
     """How far down, then up, each value is known to be able to go."""
     if wanted.formula.recipe is not None:
         return np.repeat([-np.inf, np.inf], len(wanted.places))
@@ -221,7 +219,7 @@ def edges_of(task: Task, wanted: Quantity, centre: Any) -> np.ndarray:
     return np.where(space.fixed[np.concatenate([wanted.places] * 2)], centre, ends)
 
 
-def _walk(fit: Fit, task: Task, wanted: Quantity, rays: Ray) -> End:
+def _walk(fit: Fit, task: Task, wanted: Quantity, given: Ray[ArrayLike]) -> End[np.ndarray]:
     """Walk with the quick solver, and again with the careful one wherever that fails."""
     if not 0 < task.objective.space.size <= _MOST_PARAMETERS:
         raise ModelError(
@@ -234,23 +232,21 @@ def _walk(fit: Fit, task: Task, wanted: Quantity, rays: Ray) -> End:
         x = np.where(sound, x, each_member(task, walk.retreat, (x,)))
     summit = Summit(x, np.where(sound[:, 0], np.nan, fit.optimum.value))
     smooth = usable & (reason != Reason.KINK) & (reason != Reason.CLIFF)
-    lead = len(x), len(rays.along)
-    rays = Ray(
-        *(np.broadcast_to(floats(a), lead + np.shape(a)[1:] * (i < 2)) for i, a in enumerate(rays))
-    )
+    lead = len(x), np.shape(given.along)[0]  # members and rays; the two directions add an axis
+    shapes = [lead + np.shape(given.along)[1:]] * 2 + [lead] * 3
+    rays = Ray(*map(np.broadcast_to, map(floats, given), shapes, strict=True))
 
-    def work() -> End:
+    def work() -> End[np.ndarray]:
         ends = _in_calls(task, walk.quickly, summit, rays._replace(root=rays.root * smooth), wanted)
         again = (ends.outcome == walk.FAILED) & usable & has_doubles()
         if len(members := np.flatnonzero(again.any(axis=1))):
-            some = jax.tree.map(
-                lambda a: a[members], (summit, rays._replace(root=rays.root * again))
-            )
-            better = _in_calls(task.subset(members), walk.carefully, *some, wanted)
+            redone = rays._replace(root=rays.root * again)
+            starts, redone = jax.tree.map(lambda a: a[members], (summit, redone))
+            better = _in_calls(task.subset(members), walk.carefully, starts, redone, wanted)
             place(ends, again, End(*(array[again[members]] for array in better)))
         return ends
 
-    def holds(ends: End) -> bool:
+    def holds(ends: End[np.ndarray]) -> bool:
         value = np.where(ends.outcome == walk.CROSSED, ends.value, np.nan)
         return confirmed(task, lambda members: Claim(ends.x[members], value[members], _TRUSTED))
 
@@ -259,26 +255,30 @@ def _walk(fit: Fit, task: Task, wanted: Quantity, rays: Ray) -> End:
 
 
 def _in_calls(
-    task: Task, kernel: Callable[..., End], summit: Summit, rays: Ray, wanted: Quantity
-) -> End:
+    task: Task,
+    kernel: Callable[..., End],
+    summit: Summit[np.ndarray],
+    rays: Ray[np.ndarray],
+    wanted: Quantity,
+) -> End[np.ndarray]:
     """Arrays have leading axes of members and rays."""
     count = rays.root.shape[1]
     size = count if task.count else _RAYS
-    most, purpose = (32, "often") if kernel is walk.quickly else (1, "search")
+    most = 32 if kernel is walk.quickly else 1
+    purpose: Purpose = "often" if kernel is walk.quickly else "search"
 
     def run(start: int) -> End:
         chosen = start + np.arange(size)
         some = Ray(*(array[:, np.minimum(chosen, count - 1)] for array in rays))
         some = some._replace(root=some.root * (chosen < count))
-        return each_member(
-            task, kernel, (summit, some), (wanted.formula,), most=most, purpose=purpose
-        )
+        each, common = (summit, some), (wanted.formula,)
+        return each_member(task, kernel, each, common, most=most, purpose=purpose)
 
     pieces = map(run, range(0, count, size))
     return jax.tree.map(lambda *each: np.concatenate(each, axis=1)[:, :count], *pieces)
 
 
-def _trouble(fit: Fit, end: End, names: list[str]) -> str:
+def _trouble(fit: Fit, end: End[np.ndarray], names: list[str]) -> str:
     if not (wrong := end.outcome >= walk.HIGHER).any():
         return ""
     if fit.batched:

@@ -1,7 +1,6 @@
 """Errors that stay right when the model is wrong, or its observations are dependent."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +19,21 @@ from estimax.model.task import Task
 from estimax.parallel.members import map_members
 from estimax.results.context import Source
 from estimax.results.fit import Fit, array_module
-from estimax.solve.derivatives import expand
+from estimax.solve.derivatives import Quadratic, expand
 from estimax.solve.linalg import invert
 from estimax.solve.newton import off_round_numbers
+from estimax.types import Data
 
 
 @lenient
 def robust(
     fit: Fit,
     *,
-    cluster: Any = None,
+    cluster: Data = None,
     lags: int | None = None,
     correction: bool | None = None,
     model: Model | None = None,
-    data: Any = None,
+    data: Data = None,
 ) -> Fit:
     """The same fit with the sandwich covariance, `inv(H) B inv(H)`.
 
@@ -59,10 +59,8 @@ def robust(
     check_dense(fit.metadata.entries.size)
     note, codes = "Errors are robust to a wrong model.", None
     if lags is not None:
-        lags, note = (
-            check_count("lags", lags, 0),
-            f"Errors allow for autocorrelation to lag {lags}.",
-        )
+        note = f"Errors allow for autocorrelation to lag {lags}."
+        lags = check_count("lags", lags, 0)
         if task.request.weighting == "frequency" or lags >= task.objective.n_terms:
             raise ModelError("lags= needs more rows than lags, in order, and no frequency weights.")
     if cluster is not None:
@@ -71,6 +69,7 @@ def robust(
     corrected = cluster is not None if correction is None else correction
     sandwich = _Sandwich(lags or 0, corrected)
     cov = None if is_traced() else map_members(task, sandwich, (fit.optimum.x,), (codes,))
+    # Repairing NaN derivatives costs more, so it is left until needed, unless a trace hides that.
     if cov is None or np.any(np.isnan(cov) & ~np.isnan(fit.cov)):
         cov = map_members(task.changed(repair=True), sandwich, (fit.optimum.x,), (codes,))
     xp = array_module(cov)
@@ -87,7 +86,7 @@ def robust(
     )
 
 
-def cluster_codes(task: Task, cluster: Any) -> np.ndarray:
+def cluster_codes(task: Task, cluster: Data) -> np.ndarray:
     """The cluster of each term, numbered from zero."""
     objective, name, kept = task.objective, "cluster", task.kept
     if task.count is not None and (
@@ -115,8 +114,10 @@ class _Sandwich:
     lags: int
     corrected: bool
 
-    def __call__(self, objective: Objective, inputs: Inputs, x: Array, codes: Any) -> Array:
-        def derivatives(x: Array, inputs: Inputs) -> Any:
+    def __call__(
+        self, objective: Objective, inputs: Inputs, x: Array, codes: Array | None
+    ) -> Array:
+        def derivatives(x: Array, inputs: Inputs) -> tuple[Quadratic, Array]:
             expanded = expand(lambda x: objective(x, inputs), x)
             return expanded, kernels.scores(objective, inputs, x)
 

@@ -9,7 +9,7 @@ nearly linear.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from estimax.solve import careful, newton
 from estimax.solve.derivatives import expand
 from estimax.solve.status import Reason, is_valid
 
+# How a walk ends: at the wanted drop, at its distance limit, against a bound, never dropping far
+# enough, above the fit's own maximum, or lost. `profiles` relies on this order.
 WALKING, CROSSED, AT_LIMIT, BLOCKED, OPEN, HIGHER, FAILED = range(7)
 _MOST_STRIDES = 60
 _SIDEWAYS = 1e4  # the stiffness that keeps a contour's ray straight
@@ -31,39 +33,39 @@ type Spring = Callable[[Array], Array]
 type Climb = Callable[[Spring, Array, Array], tuple[Array, Array, Array]]  # the last: a tolerance
 
 
-class Ray(NamedTuple):
+class Ray[A = Array](NamedTuple):
     """A direction among a formula's values, and where to stop along it."""
 
-    along: Any  # the distance walked is this times the change in the values
-    across: Any  # this times the change is held at zero
-    scale: Any  # the standard error of the distance, or NaN
-    root: Any  # stop where sqrt(2 * drop) is this; zero for a ray that is not wanted
-    limit: Any  # or at this distance
+    along: A  # the distance walked is its dot product with the change in the values
+    across: A  # its dot product with that change is held at zero
+    scale: A  # the standard error of the distance, or NaN
+    root: A  # stop where sqrt(2 * drop) is this; zero for a ray that is not wanted
+    limit: A  # or at this distance
 
 
-class Summit(NamedTuple):
-    x: Any  # where the walks start
-    value: Any  # of the maximum, or NaN if it is the value at x
+class Summit[A = Array](NamedTuple):
+    x: A  # where the walks start
+    value: A  # of the maximum, or NaN if it is the value at x
 
 
-class End(NamedTuple):
-    outcome: Any
-    distance: Any
-    drop: Any
-    entries: Any  # all the parameters there
-    x: Any
-    value: Any  # of the objective there
+class End[A = Array](NamedTuple):
+    outcome: A
+    distance: A
+    drop: A
+    entries: A  # all the parameters there
+    x: A
+    value: A  # of the objective there
 
 
 class _Walk(NamedTuple):
     x: Array
     distance: Array
     drop: Array
-    rate: Array  # of the root with the distance
+    rate: Array  # the derivative of sqrt(2 * drop) in the distance
     inside: tuple[Array, Array]  # the furthest point short of the root, and its distance
     outside: Array  # the least distance beyond it
     gain: Array  # how much the last stride changed the drop
-    stalls: Array
+    stalls: Array  # how many strides in a row went nowhere
     strides: Array
     outcome: Array
 
@@ -121,7 +123,12 @@ def retreat(objective: Objective, inputs: Inputs, x: Array) -> Array:
 
 
 def _walk_all(
-    objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, of: Formula, climb: Climb
+    objective: Objective,
+    inputs: Inputs,
+    summit: Summit,
+    rays: Ray,
+    of: Formula,
+    climb: Climb,
 ) -> End:
     given, centre = inputs[GIVEN], of(inputs[GIVEN])
     sound = jnp.isnan(summit.value)
@@ -147,7 +154,8 @@ def _walk_all(
             slope -= stiffness * (distance - target)
             return _arrive(now, ray, scale, target, x, distance, drop, slope, trusted)
 
-        guesses = [ray.scale, 10 * change(summit.x, ray.along), 0.1 * ray.along @ centre, 1.0]
+        # The unit of distance: the standard error, or else the first usable stand-in for it.
+        guesses = ray.scale, 10 * change(summit.x, ray.along), 0.1 * ray.along @ centre, 1.0
         sizes = jnp.abs(jnp.stack(guesses)) * jnp.array([1, ~sound, 1, 1])
         scale = sizes[jnp.argmax(jnp.isfinite(sizes) & (sizes > 1e-12 * sizes[2]))]
         zero, count = jnp.zeros(()), jnp.zeros((), np.int32)
