@@ -19,7 +19,6 @@ from estimax.structure.program import Program, Step, body_of, has_custom_derivat
 
 type Function = Callable[..., Array]
 
-_MOST_COLUMNS = 12  # for more, a library's matrix product is faster than a loop of sums
 
 
 def faster[T](function: Callable[[T], Array]) -> Callable[[T], Array]:
@@ -65,21 +64,9 @@ def _stand_in(eqn: JaxprEqn) -> Function | None:
     name = library_name(eqn) or eqn.primitive.name
     if name not in STAND_INS or not all(var.aval.dtype == float for var in eqn.invars):
         return None
-    if name == "dot_general" and not _is_narrow(eqn):
-        return None
     if name in _CALLED and not _is_call_of(_CALLED[name], eqn):
         return None
     return STAND_INS[name] if (name in _CALLED) == (name != eqn.primitive.name) else None
-
-
-def _is_narrow(product: JaxprEqn) -> bool:
-    matrix, vector = (var.aval.shape for var in product.invars)
-    is_plain_product = product.params["dimension_numbers"] == (((1,), (0,)), ((), ()))
-    return (
-        is_plain_product
-        and (len(matrix), len(vector)) == (2, 1)
-        and matrix[1] <= _MOST_COLUMNS < matrix[0]
-    )
 
 
 def _is_call_of(function: Function, eqn: JaxprEqn) -> bool:
@@ -152,11 +139,6 @@ _divide: Function = _with_partials(
 )
 
 
-def _narrow_product(matrix: Array, vector: Array) -> Array:
-    """With the rows along the last axis, the sums in its derivatives vectorise."""
-    return jnp.sum(lax.optimization_barrier(matrix.T) * vector[:, None], axis=0)
-
-
 def _lesser(x: Array) -> Array:
     """exp(-|x|). With no `abs` or `maximum`, its derivatives are right at 0 too."""
     return jnp.exp(jnp.where(x > 0, -x, x))
@@ -189,7 +171,6 @@ STAND_INS: dict[str, Function] = {
     "div": _divide,
     "log": _with_partials(lax.log, [_reciprocal]),
     "log1p": _with_partials(lax.log1p, [lambda x: _reciprocal(1 + x)]),
-    "dot_general": _narrow_product,
     "lgamma": _lgamma,
     "digamma": _when_differentiated(lax.digamma, _digamma),
     "pow": _when_differentiated(lax.pow, _power),

@@ -17,16 +17,20 @@ from estimax.results.fit import Optimum
 from estimax.solve import newton
 from estimax.solve.derivatives import Quadratic
 
-_LANES, _CHUNK = 2**15, 2**21  # numbers: the lanes together should fit in cache, or fill a card
+_LANES, _CHUNK = 2**15, 2**22  # numbers: the lanes together should fit in cache, or fill a card
+_MOST_LANES, _MOST_MEMBERS = 128, 4096
+_LOOP_LANES = 64  # numbers: XLA runs a loop's body several times faster if no array has more
 
 
 def sizes(objective: Objective) -> tuple[int, int]:
     """How many lanes, and how many members in a chunk."""
-    work = objective.size + objective.space.size**2
-    if not objective.space.scalar:
-        work *= max(objective.space.size // 4, 1)
-    lanes = 2 ** (chunk_size(work, _LANES, 64).bit_length() - 1)
-    return lanes, max(chunk_size(work, _CHUNK, 2048), lanes)
+    count = objective.space.size
+    work = (objective.size + count**2) * (1 if objective.space.scalar else max(count // 4, 1))
+    lanes = chunk_size(work, _LANES, _MOST_LANES)
+    if objective.looped:  # forward mode has a number for each pair of parameters
+        lanes = min(lanes, chunk_size(count * (count + 1) // 2, _LOOP_LANES, _MOST_LANES))
+    lanes = 2 ** (lanes.bit_length() - 1)
+    return lanes, max(chunk_size(work, _CHUNK, _MOST_MEMBERS), lanes)
 
 
 def fit(task: Task, float32: bool) -> Optimum:

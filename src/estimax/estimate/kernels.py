@@ -41,10 +41,10 @@ def target(objective: Objective, inputs: Inputs) -> Target:
 
 def expansion(function: Target, objective: Objective, x: Array) -> Quadratic:
     """The derivatives in whichever mode runs faster for these parameters."""
-    mode = expand
+    mode: Callable[..., Quadratic] = expand
     if len(x) <= _MOST_FOR_FORWARD and objective.looped:
         mode = expand_forward
-    elif len(x) <= _MOST_FOR_FORWARD and objective.space.scalar and not objective.is_unusual:
+    elif 2 < len(x) <= _MOST_FOR_FORWARD and objective.space.scalar and not objective.is_unusual:
         mode = expand_scalars
     return objective.repaired(partial(mode, function))(x)
 

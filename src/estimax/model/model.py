@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from annotationlib import Format
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -107,7 +108,7 @@ class Model:
             simulate=simulate,
             support=support,
             independent=independent,
-            stochastic=list(inspect.signature(log_density).parameters)[2:3] == ["key"],
+            stochastic=list(arguments_of(log_density))[2:3] == ["key"],
             entries=Entries(shapes, levels),
             prior=Prior(kinds, priors),
             is_unbounded=None,
@@ -229,6 +230,11 @@ class Model:
     def __repr__(self) -> str:
         size = sum(math.prod(kind.free_shape) for kind in vars(self.params).values())
         return f"Model({', '.join(self.params)}; {size} free dimension{'s' * (size != 1)})"
+
+
+def arguments_of(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
+    """Without evaluating annotations, which may name what only a type checker imports."""
+    return inspect.signature(function, annotation_format=Format.STRING).parameters
 
 
 def check_model(model: object) -> None:
