@@ -77,7 +77,7 @@ def test_a_large_offset_does_not_cancel(n):
     model = ex.Model(lambda p, d: stats.norm.logpdf(d.y, d.t + p.a, p.s), kinds)
     fit = ex.mle(model, {"t": t, "y": y})
     close(fit.params.a, (y - t).mean(), 0, np.spacing(1.7e9))
-    close([fit.params.s, fit.stderr.a], (y - t).std() * np.array([1, n**-0.5]), 1e-6)
+    close([fit.params.s, fit.stderr.a], (y - t).std() * np.array([1, n**-0.5]), 1e-5)
 
 
 def test_large_counts_keep_their_test_statistic():

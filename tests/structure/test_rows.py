@@ -40,6 +40,8 @@ SEPARABLE = {
     "map": lambda p, d: jax.lax.map(lambda row: row @ p.v, d.X),
     "fixed loop": lambda p, d: jax.lax.fori_loop(0, 3, lambda _, z: jnp.cos(p.a * z), d.x),
     "interpolation": lambda p, d: jnp.interp(d.x, jnp.arange(3.0), p.v),
+    "einsum": lambda p, d: jnp.einsum("ij,j->i", d.X, p.v),
+    "checkpoint": lambda p, d: jax.checkpoint(lambda x: jnp.sin(p.a * x))(d.x),
     "vectors": lambda p, d: dist.MultivariateNormal(p.v, jnp.eye(3) * p.a).log_prob(d.X),
 }
 EXCHANGEABLE = {
@@ -75,6 +77,8 @@ DEPENDENT = {
     "one branch for all": lambda p, d: jax.lax.cond(d.x.sum() > 1, jnp.sin, jnp.cos, p.a * d.x),
     "noise": lambda p, d: p.a * d.x + jax.random.normal(jax.random.key(0), d.x.shape),
     "callback": lambda p, d: p.a * jax.pure_callback(np.cumsum, d.x, d.x),
+    "a checkpoint that mixes": lambda p, d: jax.checkpoint(lambda x: p.a * x / x.sum())(d.x),
+    "rank": lambda p, d: p.a * jnp.searchsorted(d.x, d.x),
     "reference": in_a_reference,
     "a total of deviations": lambda p, d: jnp.sum(p.a * (d.x - d.x.mean()) ** 2),
 }

@@ -14,13 +14,13 @@ type Options = dict[str, int | str]
 _WIDE: Options = {"xla_cpu_prefer_vector_width": 512}  # XLA holds back from these unless asked
 # For arrays that fit in cache, XLA's own fused loops beat its library calls and its trees of
 # partial sums. The first level of optimisation makes them as fast as the others do, and sooner.
-_IN_CACHE = _WIDE | {
+_IN_CACHE: Options = _WIDE | {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
     "xla_backend_optimization_level": 1,
 }
 # Two passes copy a loop's body to analyse it. With nested loops that is most of the compile time.
-_NESTED_LOOPS = _IN_CACHE | {
+_NESTED_LOOPS: Options = _IN_CACHE | {
     "xla_disable_hlo_passes": (
         "tree_reduction_rewriter,while-loop-invariant-code-motion,simplify-while-loops"
     )

@@ -9,7 +9,7 @@ from jax import Array
 
 from estimax.environment import is_plain
 from estimax.structure.primitives import ORDINARY
-from estimax.structure.program import Program, Step
+from estimax.structure.program import Program, Step, type_of
 
 
 def in_float32[T](function: Callable[[Array], T]) -> Callable[[Array], T]:
@@ -29,7 +29,7 @@ def in_float32[T](function: Callable[[Array], T]) -> Callable[[Array], T]:
 def _narrowed_step(step: Step, operands: list[Array]) -> list[Array]:
     if step.name not in ORDINARY:  # a loop or a callback has its types built in
         typed = zip(operands, step.eqn.invars, strict=True)
-        return step.bind([_as_traced(value, var.aval.dtype) for value, var in typed])
+        return step.bind([_as_traced(value, type_of(var)) for value, var in typed])
     types = {key: value for key, value in step.eqn.params.items() if isinstance(value, np.dtype)}
     changes = {key: np.dtype(np.float32) for key, value in types.items() if value == np.float64}
     return step.bind(list(map(_narrowed, operands)), **changes)

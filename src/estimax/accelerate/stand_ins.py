@@ -15,19 +15,25 @@ from jax.scipy import special
 
 from estimax.environment import is_plain, on_cpu
 from estimax.model import gamma
-from estimax.structure.program import Program, Step, body_of, has_custom_derivative, library_name
+from estimax.structure.program import (
+    Program,
+    Step,
+    body_of,
+    has_custom_derivative,
+    library_name,
+    type_of,
+)
 
 type Function = Callable[..., Array]
 
 
-
-def faster[T](function: Callable[[T], Array]) -> Callable[[T], Array]:
-    """`function` with the stand-ins in place, ready to be differentiated."""
+def faster(function: Function) -> Function:
+    """`function`, of one argument, with the stand-ins in place, ready to be differentiated."""
     if is_plain() or not on_cpu():
         return function
     programs: dict[object, Program | None] = {}  # traced once, however often it is differentiated
 
-    def run(x: T) -> Array:
+    def run(x: Array | list[Array]) -> Array:
         if (form := jax.tree.structure(x)) not in programs:
             program = Program(function, x, whole=_stays_whole)
             programs[form] = program if _suits(program.operations()) else None
@@ -62,7 +68,7 @@ def _replaced(step: Step, operands: list[Array]) -> list[Array] | None:
 
 def _stand_in(eqn: JaxprEqn) -> Function | None:
     name = library_name(eqn) or eqn.primitive.name
-    if name not in STAND_INS or not all(var.aval.dtype == float for var in eqn.invars):
+    if name not in STAND_INS or any(type_of(var) != np.float64 for var in eqn.invars):
         return None
     if name in _CALLED and not _is_call_of(_CALLED[name], eqn):
         return None
@@ -163,7 +169,7 @@ _logaddexp = _with_partials(_log_sum, [lambda a, b: _rising(a - b), lambda a, b:
 
 def _betaln(a: Array, b: Array) -> Array:
     """JAX's spends 600 operations on the last digit, and 2,000 on a Hessian."""
-    return faster(lambda pair: gamma.log_beta(*pair))((a, b))
+    return faster(lambda pair: gamma.log_beta(*pair))([a, b])
 
 
 _CALLED: dict[str, Function] = {"logaddexp": jnp.logaddexp, "_betaln": special.betaln}

@@ -9,7 +9,7 @@ import numpy as np
 
 from estimax.bayes import metric as metrics
 from estimax.bayes import nuts
-from estimax.bayes.modes import Modes, find_modes, heaviest, missed_mode
+from estimax.bayes.modes import MOST_DENSE, Modes, find_modes, heaviest, missed_mode
 from estimax.bayes.warmup import Chains, Controls
 from estimax.data.arrays import padded
 from estimax.environment import is_traced, lenient, on_cpu
@@ -83,7 +83,7 @@ def sample(
     request = Request("posterior", init, fixed, missing, frequency_weights, None, batch, by)
     task = posterior_task(model, data, request, chains * draws)
 
-    modes = find_modes(task)
+    modes = _modes_while_compiling(task, controls)
     task = task.changed(repair=modes.need_repair or task.objective.steep)
 
     def holds(found: _Draws) -> bool:
@@ -136,6 +136,34 @@ def conclude(task: Task, samples: np.ndarray, stats: Any, checks: Checks, method
     if np.any(checks.trouble):
         warn(posterior.message)
     return posterior
+
+
+def _modes_while_compiling(task: Task, controls: Controls) -> Modes:
+    """`find_modes`. On a first call for one data set, another core compiles the sampler."""
+    size, started = task.objective.space.size, task.objective.cached("sampled", list[bool])
+    if task.count is not None or started or not size or not on_cpu():
+        return find_modes(task)
+    started.append(True)
+    side, nothing = size * (size <= MOST_DENSE), np.full((1, 1), np.nan)
+    idle = Modes(
+        np.zeros((1, 1, size)),
+        np.zeros((1, 1, side, side)),
+        nothing,
+        np.ones((1, size)),
+        nothing[0],
+        np.zeros(1, bool),
+    )
+
+    def job(number: int, _: int) -> Modes:
+        if number == 0:
+            return find_modes(task)
+        _draw(
+            task.changed(repair=task.objective.steep), idle, controls._replace(chains=1), 0, False
+        )
+        return idle
+
+    modes, _ = in_chunks(job, 2, 1)
+    return modes
 
 
 class _Draws(NamedTuple):

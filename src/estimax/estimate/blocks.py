@@ -20,6 +20,7 @@ from estimax.solve.derivatives import Quadratic, expand
 from estimax.solve.status import Reason
 
 _PILOT_SHARE = 30  # the pilot fit sees one row in this many
+_NO_DAMPING = 1e-9  # a share of the usual, since the pilot ends close to the maximum
 _PILOT_ROWS = 4096, 2**20  # at the least and at the most
 
 
@@ -29,10 +30,10 @@ def fit(task: Task) -> Optimum:
     block, length = whole.block, int(np.clip(whole.length // _PILOT_SHARE, *_PILOT_ROWS))
     pilot = Blocks(task.objective, _sample(whole, length))
     few = _one_block(whole)
-    first = kernel_for(block, _begin, "once")(few)
+    first = jax.device_get(kernel_for(block, _begin, "once")(few))
     state, _ = _climb(pilot, first, whole.length / pilot.length)
     if int(state.outcome) == newton.CONVERGED:
-        first = first._replace(x=state.x, trial=state.x, damping=floats(1e-10))
+        first = first._replace(x=state.x, trial=state.x, damping=_NO_DAMPING * first.damping)
     state, usable = _climb(whole, first, 1.0)
     found = kernel_for(block, _conclude, "once")(state, few, np.asarray(usable))
     n_obs = np.sum(task.arrays[WEIGHTS][:], dtype=float) if WEIGHTS in task.arrays else whole.length
@@ -57,7 +58,7 @@ def _holds(block: Objective, inputs: Inputs, claim: guard.Claim) -> Array:
 
 
 def _sample(whole: Blocks, length: int) -> Inputs:
-    """One row from each of `length` stretches, at irregular places in case the rows go in cycles."""
+    """One row from each of `length` stretches, at irregular places in case rows go in cycles."""
     places = (np.arange(length) + np.random.default_rng(0).random(length)) * (whole.length / length)
     chosen = np.minimum(places.astype(int), whole.length - 1)
     return {name: floats(pick(a, chosen)) for name, a in whole.columns.items()} | whole.shared
@@ -74,7 +75,7 @@ def _climb(rows: Blocks, state: newton.State, scale: float) -> tuple[newton.Stat
             found, faults = rows.total(_expansion, np.asarray(state.trial))
             if faults:
                 return state, False
-            state = step(state, Quadratic(*(floats(scale * each) for each in found)), rows.shared)
+            state = step(state, jax.tree.map(lambda each: floats(scale * each), found), rows.shared)
             bar.update()
     return state, True
 

@@ -52,8 +52,11 @@ def solve(task: Task, dense: bool, float32: bool) -> Solved:
 
 
 def carefully(task: Task, x: np.ndarray) -> Optimum:
-    """The careful solver from `x`, a row for each member. It is long, so it is optimised only for
-    many rows, many members or a kink's search. A CPU takes members in turn, as their work differs."""
+    """The careful solver from `x`, which has a row for each member.
+
+    It is long, so it is optimised only for many rows, many members or a kink's search. A CPU takes
+    the members in turn, as their work differs.
+    """
     objective = task.objective
     is_brief = objective.is_light and not objective.cornered and len(x) <= _FEW_HARD
     purpose: Purpose = "once" if is_brief else "search"

@@ -19,7 +19,7 @@ from estimax.families.base import (
     remembered,
     response,
 )
-from estimax.model.model import Model
+from estimax.model.model import Model, arguments_of
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval, Parameter
 from estimax.types import Data
@@ -48,7 +48,7 @@ def from_distribution(
     if isinstance(distribution, dist.Distribution) or not callable(distribution):
         raise ModelError("Pass the distribution's class, such as dist.Gumbel, without calling it.")
     maker = distribution.__init__ if inspect.isclass(distribution) else distribution
-    signature = inspect.signature(maker).parameters
+    signature = arguments_of(maker)
     names = [name for name in signature if name not in ("self", "validate_args")]
     for name in arguments:
         if name not in names:

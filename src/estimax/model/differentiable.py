@@ -3,6 +3,7 @@ only one way: a `custom_vjp` has no forward mode, and a `while_loop` no reverse 
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from estimax.errors import ModelError
 from estimax.model.entries import Entries
 from estimax.model.namespace import Namespace
 from estimax.model.space import Space
-from estimax.solve.derivatives import UNSUPPORTED, differences
+from estimax.solve.derivatives import UNSUPPORTED, differences, expand, expand_forward
 from estimax.structure.primitives import ORDINARY
 from estimax.structure.program import library_name
 
@@ -35,8 +36,11 @@ def is_ordinary(eqn: JaxprEqn) -> bool:
 
 def has_all_derivatives(total: Function, *args: object) -> bool:
     """Whether JAX itself can do what the solvers ask of a scalar function of a first argument."""
-    hessians = (jax.jacfwd(first(total)) for first in (jax.grad, jax.jacfwd))
-    return all(_works(_batched(hessian), *args) for hessian in hessians)
+
+    def by(mode: Callable[..., object]) -> Function:
+        return _batched(lambda x, *rest: mode(lambda x: total(x, *rest), x))
+
+    return _works(by(expand), *args) and _works(by(expand_forward), *args)
 
 
 class Completed:
@@ -127,7 +131,8 @@ class Differentiable:
                 jax.eval_shape(jax.grad(function, which), *args)
             except UNSUPPORTED as error:
                 raise ModelError(
-                    f"JAX cannot differentiate the model in either mode: {str(error).splitlines()[0]} "
+                    "JAX cannot differentiate the model in either mode: "
+                    f"{str(error).splitlines()[0]} "
                     "Give that step a derivative, with jax.custom_jvp or jax.custom_vjp."
                 ) from error
         found = Differentiable(partial(self._by_differences, which), self._twice, order)
@@ -142,7 +147,7 @@ class Differentiable:
         return found.reshape(found.shape[:-1] + args[which].shape)
 
 
-def _batched(function: Function) -> Function:
+def _batched(function: Callable[..., Any]) -> Function:
     return lambda first, *rest: jax.vmap(lambda x: function(x, *rest))(jnp.stack([first, first]))
 
 

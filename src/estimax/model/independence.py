@@ -25,8 +25,8 @@ def require_independent(objective: Objective, purpose: str) -> None:
     if not is_independent(objective):
         raise ModelError(
             f"{purpose} needs each term to depend on its own row alone, and that cannot be shown "
-            "for this model (it may be a time series, use something like x.mean(), or pass its rows "
-            "to a solver or a callback). Do that step on the data beforehand, or declare "
+            "for this model (it may be a time series, use something like x.mean(), or pass its "
+            "rows to a solver or a callback). Do that step on the data beforehand, or declare "
             "independent=True if changing the rows is what you mean."
         )
 

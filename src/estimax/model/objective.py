@@ -294,7 +294,7 @@ class Objective:
             Completed(part, self.space, twice) for part in (terms, total, self._prior)
         ]
         with suppress(ModelError):  # it has no derivative at all, which matters only if one is used
-            asked = (parts[1], self.data(example, WEIGHTS)), (parts[2], {})
+            asked = [(parts[1], self.data(example, WEIGHTS)), (parts[2], {})]
             if any(
                 part.lacks_hessian(self._abstract(), data) for part, data in asked[: len(programs)]
             ):

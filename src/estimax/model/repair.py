@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from estimax.structure.program import Program, Step
+from estimax.structure.program import Program, Step, type_of
 
 
 def repaired[**P, T](function: Callable[P, T]) -> Callable[P, T]:
@@ -46,4 +46,4 @@ def _zero_beats_all(step: Step, operands: list[Array]) -> list[Array] | None:
 
 
 def _is_real(step: Step) -> bool:
-    return jnp.issubdtype(step.eqn.outvars[0].aval.dtype, jnp.floating)
+    return jnp.issubdtype(type_of(step.eqn.outvars[0]), jnp.floating)

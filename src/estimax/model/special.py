@@ -32,9 +32,9 @@ def _differenced(cdf: Callable[..., Array], density: Callable[..., Array]) -> Ca
         stencil = [moved if i == which else arg[..., None] for i, arg in enumerate(args)]
         return function(*jnp.broadcast_arrays(*stencil)) @ _WEIGHTS / step
 
-    def jvp(args: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array | int]:
+    def jvp(args: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
         live = [(i, t) for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
-        return function(*args), sum(partial(args, i) * tangent for i, tangent in live)
+        return function(*args), jnp.asarray(sum(partial(args, i) * tangent for i, tangent in live))
 
     function.defjvp(jvp, symbolic_zeros=True)
     return lambda *args: function(*jnp.broadcast_arrays(*args))
@@ -77,7 +77,7 @@ def with_derivatives[**P, T](function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _is_integer_xlogy(eqn: JaxprEqn) -> bool:
-    """Its own derivative fails on an integer, as in JAX's Gumbel density. That of its body works."""
+    """Its own derivative fails on an integer, as in JAX's Gumbel density. Its body's works."""
     is_xlogy = library_name(eqn) in ("xlogy", "xlog1py")
     return is_xlogy and jnp.issubdtype(body_of(eqn).in_avals[0].dtype, jnp.integer)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -20,6 +21,7 @@ from estimax.model.task import Task
 from estimax.parallel.members import each_member
 
 _SAMPLE = 16  # members that are checked in each part of a batch
+_POINTS = 4  # for each of them, if only values are claimed
 # Along an axis, in standard errors. Rounding may spoil the shorter step, and skew the longer.
 _STEPS = np.array([0.01, 0.2])
 _MOST_SLOPE_ERROR, _MOST_CURVATURE_ERROR = 0.005, 0.01
@@ -53,13 +55,16 @@ def confirmed(task: Task, claims: Callable[[np.ndarray], Claim]) -> bool:
     """
     spread = [part.members[:: -(-len(part.members) // _SAMPLE)] for part in task.parts]
     members = np.sort(np.concatenate(spread))
-    found = claims(members)
-    shape = np.shape(found.value)
-    numbers = (np.broadcast_to(each, shape) for each in (found.slack, found.slope, found.curvature))
-    found = found._replace(**dict(zip(("slack", "slope", "curvature"), numbers, strict=True)))
-    return bool(
-        each_member(task.subset(members), _all_hold, (found,), most=_SAMPLE, purpose="plain").all()
+    x, value, slack, axis, slope, curvature = claims(members)
+    # A fixed number of points, so that one compiled check serves profiles and posteriors alike.
+    shape = np.shape(value)
+    points = np.linspace(0, shape[1] - 1, _POINTS if axis is None else 1).astype(int)
+    value, slack, slope, curvature = (
+        np.broadcast_to(a, shape) for a in (value, slack, slope, curvature)
     )
+    chosen = jax.tree.map(lambda a: a[:, points], Claim(x, value, slack, axis, slope, curvature))
+    found = each_member(task.subset(members), _all_hold, (chosen,), most=_SAMPLE, purpose="plain")
+    return bool(found.all())
 
 
 def holds(function: Callable[[Array], Array], claim: Claim) -> Array:

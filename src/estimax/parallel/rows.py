@@ -1,6 +1,6 @@
 """Very many rows, taken in blocks.
 
-A block fits in cache, a chunk of many blocks is one compiled call, and chunks go to all the workers.
+A block fits in cache, a chunk of blocks is one compiled call, and chunks go to all the workers.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def _sizes(objective: Objective, cost: int) -> tuple[int, int]:
 
 
 def are_many(task: Task, cost: int = 1) -> bool:
-    """Whether the rows are worth taking in blocks, and provably can be. Each counts `cost` times."""
+    """Whether the rows are worth taking in blocks, and provably can be. Each counts as `cost`."""
     objective = task.objective
     if task.count is not None or is_traced() or objective.signature.weights == "sampling":
         return False
@@ -59,7 +59,7 @@ class Blocks:
             return jax.tree.map(lambda *parts: sum(parts), *self._run(_Total(summand), args))
 
     def stacked[T](self, function: Callable[..., T], *args: Any) -> T:
-        """`function(block, inputs, *args)`, whose results have a first axis of rows, for all rows."""
+        """`function(block, inputs, *args)`, whose results have a first axis of rows, end to end."""
         chunks = self._run(_Stacked(function), args)
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: self.length], *chunks)
 

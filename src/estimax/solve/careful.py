@@ -67,7 +67,8 @@ def _round(surface: Surface, origin: Array, last: _Round) -> _Round:
     side, correction = ends_reached(surface, origin, x)
     free = side == 0
     local = measure(surface, x, free)
-    sound, asymptote = probe(surface, x, local)
+    sound, grainy, asymptote = probe(surface, x, local)
+    local = local._replace(slopes=jnp.where(grainy, 0, local.slopes))
     stationary, collapsed = is_stationary(local), has_collapsed(surface, x, local)
     collapsed &= (last.number > 0) | (jnp.max(jnp.abs(x - origin)) > 15)  # else a wild start
     asymptote &= stationary
@@ -111,8 +112,8 @@ def _round(surface: Surface, origin: Array, last: _Round) -> _Round:
         reason=jnp.where(unfinished, Reason.STALLED, solution.reason).astype(np.int32),
     )
     flat = (local.sign == 0) & (local.stiffness > 0)
-    whitened = jnp.where(flat, 0, local.axes)
-    basis = jnp.where(local.skewed & ~higher, whitened, jnp.diag((free | higher) * 1.0))
+    whitened = jnp.where(flat | grainy, 0, local.axes)
+    basis = jnp.where(local.skewed & ~higher, whitened, jnp.diag((free & ~grainy | higher) * 1.0))
     return _Round(solution, basis, jnp.maximum(budget, 0), last.number + 1, again, blind)
 
 

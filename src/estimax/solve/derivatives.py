@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 UNSUPPORTED = (TypeError, ValueError, NotImplementedError)  # how JAX refuses a transformation
 
@@ -34,8 +35,9 @@ def expand(function: Callable[[Array], Array], x: Array) -> Quadratic:
     def column(unit: Array) -> tuple[Array, tuple[Array, Array]]:
         return jax.jvp(gradient, (x,), (unit,), has_aux=True)[1:]
 
-    hessian, (value, slope) = jax.vmap(column, out_axes=(1, None))(_basis(x))
-    return Quadratic(value, slope, -hessian)
+    # Each column repeats the value and the gradient: `vmap` batches any reference that it meets.
+    hessian, (values, gradients) = jax.vmap(column, out_axes=(1, 0))(_basis(x))
+    return Quadratic(values[0], gradients[0], -hessian)
 
 
 def slopes(function: Callable[[Array], Array], x: Array) -> Array:
@@ -108,14 +110,14 @@ def expand_forward(function: Callable[[Array], Array], x: Array) -> Quadratic:
     rows, columns = np.tril_indices(len(x))
     unit = np.eye(len(x), dtype=x.dtype)
 
-    def pair(u: Array, v: Array) -> tuple[Array, Array, Array]:
+    def pair(u: ArrayLike, v: ArrayLike) -> tuple[Array, Array, Array]:
         (value, slope), (_, second) = jax.jvp(lambda x: jax.jvp(function, (x,), (u,)), (x,), (v,))
         return value, slope, second
 
-    value, slope, second = jax.vmap(pair, out_axes=(None, 0, 0))(unit[rows], unit[columns])
+    value, slope, second = jax.vmap(pair)(unit[rows], unit[columns])
     place = np.zeros(unit.shape, int)
     place[rows, columns] = place[columns, rows] = np.arange(len(rows))
-    return Quadratic(value, slope[np.diag(place)], -second[place])
+    return Quadratic(value[0], slope[np.diag(place)], -second[place])
 
 
 def along_line(function: Callable[[Array], Array], x: Array, direction: Array) -> Quadratic:
@@ -129,7 +131,7 @@ def along_line(function: Callable[[Array], Array], x: Array, direction: Array) -
 
 
 def with_gradient(evaluate: Callable[[Array], tuple[Array, Array]]) -> Callable[[Array], Array]:
-    """For a library that calls `jax.grad` itself: the function whose value and gradient these are."""
+    """The function with this value and gradient, for a library that calls `jax.grad` itself."""
     function = jax.custom_vjp(lambda x: evaluate(x)[0])
     function.defvjp(evaluate, lambda gradient, scale: (scale * gradient,))
     return function

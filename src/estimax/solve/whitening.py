@@ -13,7 +13,8 @@ from estimax.solve.surface import Surface, coarseness
 # Below this share of its coordinates' own curvature, an axis's curvature is rounding. It is the
 # square of a relative singular value of 1e-12, which measuring along the axis can resolve.
 _FLAT = 1e-24
-_PROBES = np.array([1, 1e-1, 1e-2, 1e-3, 1e-4])
+_PROBES = np.array([1, 1e-1, 1e-2, 1e-3, 1e-4])  # in standard errors
+_COARSEST = 0.05  # of a standard error: the most that rounding may keep an estimate from its place
 
 
 class Whitening(NamedTuple):
@@ -87,11 +88,15 @@ def unit_length(surface: Surface, x: Array, axes: Array) -> Array:
     return jnp.where(largest > 0, 1 / largest, 1)
 
 
-def probe(surface: Surface, x: Array, local: Whitening) -> tuple[Array, Array]:
-    """Which axes are sound, and whether the Newton step leads along an asymptote.
+def probe(surface: Surface, x: Array, local: Whitening) -> tuple[Array, Array, Array]:
+    """Which axes are sound, which of those are grainy, and whether the Newton step leads along an
+    asymptote.
 
     An axis is sound if, at some distance, value and slope fall on both sides as the quadratic
     says. Short distances excuse a curved valley. On an asymptote the slope never turns.
+
+    An axis is grainy if a step as short as the one that is left does not change the slope at all.
+    The model then rounds it away, as `t + a` does for a large `t`, and no better point exists.
     """
     curved = local.sign > 0
     newton = local.axes @ jnp.where(curved, local.slopes, 0)
@@ -105,7 +110,15 @@ def probe(surface: Surface, x: Array, local: Whitening) -> tuple[Array, Array]:
     agrees = ((turn > 0.5) & (turn < 2) & falls).reshape(len(x), 2, -1)
     sound = curved & jnp.any(jnp.all(agrees, axis=1), axis=1)
 
+    left = jnp.abs(local.slopes)[:, None]
+    frozen = jnp.abs(slope[:-1] - local.slopes[:, None]) < 1e-2 * jnp.minimum(abs(steps), left)
+    grainy = sound & jnp.any(frozen & (left < np.minimum(10 * abs(steps), _COARSEST)), axis=1)
+
     onward = slope[-1] / (8 * jnp.sum(jnp.where(curved, local.slopes, 0) ** 2))
     level = value[-1, 0] > local.value - 1e-6 - local.noise
     fading = (onward[0] > -1e-3) & (onward[0] < 0.2) & (onward[1] > 0.25) & (onward[1] < 0.8)
-    return sound, fading & level & (onward[len(_PROBES) + 1] > 1.3) & jnp.any(curved & ~sound)
+    return (
+        sound,
+        grainy,
+        fading & level & (onward[len(_PROBES) + 1] > 1.3) & jnp.any(curved & ~sound),
+    )

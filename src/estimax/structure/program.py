@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import numpyro
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun, jaxprs_in_params
@@ -16,6 +17,7 @@ type Rule = Callable[[Step, list[Array]], Sequence[Array] | None]
 """Gives a step's results from its operands, or None to leave the step as it is."""
 
 CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
+HIGH_LEVEL = "call_hi_primitive"  # such as searchsorted: it has its own rules, and expands later
 _BODIES = {"jit": "jaxpr"} | dict.fromkeys(("closed_call", *CUSTOM_CALLS), "call_jaxpr")
 _LIBRARIES = tuple(
     os.path.join(folder, "")
@@ -50,7 +52,14 @@ class Step(NamedTuple):
 
 
 def body_of(call: JaxprEqn) -> Jaxpr:
+    if call.primitive.name == HIGH_LEVEL:
+        (operation,) = call.params.values()
+        return jax.make_jaxpr(lambda *args: operation.expand(*args))(*operation.in_avals)
     return call.params[_BODIES[call.primitive.name]]
+
+
+def type_of(variable: Var | Literal) -> np.dtype:
+    return getattr(variable.aval, "dtype", np.dtype(object))
 
 
 def library_name(eqn: JaxprEqn) -> str | None:
@@ -65,7 +74,7 @@ def library_name(eqn: JaxprEqn) -> str | None:
 
 
 def has_custom_derivative(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in CUSTOM_CALLS
+    return eqn.primitive.name in (*CUSTOM_CALLS, HIGH_LEVEL)
 
 
 def nested(
@@ -73,7 +82,11 @@ def nested(
 ) -> Iterator[JaxprEqn]:
     """The operation and all that lie within it, but for the insides of those kept `whole`."""
     yield eqn
-    for jaxpr in () if whole(eqn) else jaxprs_in_params(eqn.params):
+    if whole(eqn):
+        return
+    for jaxpr in (
+        [body_of(eqn)] if eqn.primitive.name == HIGH_LEVEL else jaxprs_in_params(eqn.params)
+    ):
         for inner in jaxpr.eqns:
             yield from nested(inner, whole)
 
@@ -116,7 +129,7 @@ class Program:
             values.update(
                 zip(step.outputs, step.bind(operands) if found is None else found, strict=True)
             )
-        return self._result.unflatten([values[i] for i in self.outputs])
+        return jax.tree.unflatten(self._result, [values[i] for i in self.outputs])
 
     def throughout(self, rule: Rule) -> Rule:
         """`rule`, applied to the bodies of scans too."""
@@ -177,7 +190,7 @@ class Program:
         ids |= {v: constant(v, c) for v, c in zip(jaxpr.constvars, jaxpr.consts, strict=True)}
         for eqn in jaxpr.eqns:
             operands = tuple(map(read, eqn.invars))
-            if eqn.primitive.name in _BODIES and not self._whole(eqn):
+            if eqn.primitive.name in (*_BODIES, HIGH_LEVEL) and not self._whole(eqn):
                 results: Sequence[int] = self._inline(body_of(eqn), operands)
             else:
                 results = self._fresh(eqn.outvars)

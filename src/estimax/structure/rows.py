@@ -10,10 +10,12 @@ import math
 from collections.abc import Callable, Collection, Iterable
 from enum import IntEnum
 from itertools import count
+from typing import cast
 
 import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
+from jax.typing import ArrayLike
 
 from estimax.structure import primitives
 from estimax.structure.program import Program, Shape, Step
@@ -70,7 +72,7 @@ class RowProof:
 
     def _holds(self, rows: int | None, exactly: bool) -> bool:
         if (rows, exactly) not in self._known:
-            length = jax.export.symbolic_shape("rows")[0] if rows is None else rows
+            length = cast(int, jax.export.symbolic_shape("rows")[0]) if rows is None else rows
             assert self._program is not None
             other, match = self._attempt(length), _Match(self._length, length, exactly)
             self._known[rows, exactly] = other is not None and match.programs(self._program, other)
@@ -185,18 +187,25 @@ class _Analysis:
         is_own = self._is_position(columns.pop(indexed.index(axis)))
         return [table, *columns] if is_own and gather.eqn.params["slice_sizes"][axis] == 1 else None
 
+    def _is_never(self, i: int) -> bool:
+        """Whether a condition is false throughout, as `arange(rows) < 0` is."""
+        constants, test = self.program.constants, self.makers.get(i)
+        if test is None:
+            return i in constants and _equal(_each_row(constants[i], 0), np.zeros(1, bool))
+        is_sign = test.name == "lt" and _equal(constants.get(test.inputs[1], 1), 0)
+        return is_sign and self._is_position(test.inputs[0])
+
     def _is_position(self, i: int) -> bool:
         """Whether a value is `arange(rows)`, as indexing passes that on."""
+        if math.prod(self.program.shapes[i]) != self.length:
+            return False
         if i in self.program.constants:
             return _is_range(self.program.constants[i])
-        if (step := self.makers.get(i)) is None or math.prod(self.program.shapes[i]) != self.length:
+        if (step := self.makers.get(i)) is None:
             return False
-        if step.name == "select_n":  # which wraps negative indices
-            test = self.makers.get(step.inputs[0])
-            is_sign = test is not None and test.name == "lt" and test.inputs[0] == step.inputs[1]
-            limit = self.program.constants.get(test.inputs[1]) if test and is_sign else None
-            return np.array_equal(limit, 0) and self._is_position(step.inputs[1])
-        is_copy = step.name in ("convert_element_type", "broadcast_in_dim")
+        if step.name == "select_n":  # which wraps negative indices, and so leaves these alone
+            return self._is_never(step.inputs[0]) and self._is_position(step.inputs[1])
+        is_copy = step.name in ("convert_element_type", "broadcast_in_dim", "reshape")
         return step.name == "iota" or (is_copy and self._is_position(step.inputs[0]))
 
 
@@ -212,7 +221,19 @@ class _Match:
     def programs(self, a: Program, b: Program) -> bool:
         if a.outputs != b.outputs or len(a.steps) != len(b.steps) or len(a.shapes) != len(b.shapes):
             return False
-        used = {i for step in a.steps for i in step.inputs}.union(a.outputs)
+        # Indexing adds the length to a range of positions, for negative ones that it does not hold.
+        ranges = {
+            step.outputs[0]
+            for step in a.steps
+            if step.name == "iota" and a.shapes[step.outputs[0]] == (self.length,)
+        }
+        ranges |= {
+            i
+            for i, value in a.constants.items()
+            if a.shapes[i] == (self.length,) and _is_range(value)
+        }
+        steps = (step for step in a.steps if not (step.name == "add" and step.inputs[0] in ranges))
+        used = {i for step in steps for i in step.inputs}.union(a.outputs, ranges)
         return all(self._steps(a, b, *pair) for pair in zip(a.steps, b.steps, strict=True)) and all(
             self._sizes(a.shapes[i], b.shapes[i]) and self._constants(a, b, i) for i in used
         )
@@ -221,13 +242,15 @@ class _Match:
         if (one.name, one.inputs, one.outputs) != (other.name, other.inputs, other.outputs):
             return False
         for key, value in one.eqn.params.items():
-            if key in _SIZES and not self._sizes(value, other.eqn.params[key]):
-                return False
+            theirs = other.eqn.params[key]
+            # Each trace makes its own functions, and an exponent is a constant like any other.
+            may_differ = not self.exactly and (callable(value) or one.name == "integer_pow")
             is_body = any(True for _ in jaxprs_in_params({key: value}))
-            if key not in _SIZES and not is_body and value != other.eqn.params[key]:
-                is_function = callable(value) and not self.exactly  # each trace makes its own
-                if not is_function:
+            if key in _SIZES:
+                if not self._sizes(value, theirs):
                     return False
+            elif not (is_body or may_differ or value == theirs or value != value):  # a fill of NaN
+                return False
         return all(map(self.programs, a.within(one), b.within(other), strict=True))
 
     def _sizes(self, one: Shape | int, other: Shape | int) -> bool:
@@ -243,29 +266,28 @@ class _Match:
         if i not in a.constants or i not in b.constants:
             return i not in a.constants and i not in b.constants
         one, other = a.constants[i], b.constants[i]
-        if self.length in a.shapes[i]:
-            if _is_range(one) and _is_range(other):
-                return True
-            one, other = (_each_row(each, a.shapes[i].index(self.length)) for each in (one, other))
-            if other is None:
-                return False
-        return not self.exactly or one is other or _equal(one, other)
+        if self.length not in a.shapes[i]:
+            return not self.exactly or one is other or _equal(one, other)
+        if _is_range(one) and _is_range(other):
+            return True
+        mine, theirs = (_each_row(each, a.shapes[i].index(self.length)) for each in (one, other))
+        return theirs is not None and (not self.exactly or _equal(mine, theirs))
 
 
-def _numbers(constant: object) -> np.ndarray | None:
+def _numbers(constant: ArrayLike | None) -> np.ndarray | None:
     """None for a reference, or for a value that the caller is tracing."""
-    if isinstance(constant, jax.core.Tracer | jax.Ref):
+    if constant is None or isinstance(constant, jax.core.Tracer | jax.Ref):
         return None
     is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(constant) if is_key else constant)
 
 
-def _equal(one: object, other: object) -> bool:
+def _equal(one: ArrayLike | None, other: ArrayLike | None) -> bool:
     a, b = _numbers(one), _numbers(other)
     return a is not None and b is not None and np.array_equal(a, b, equal_nan=True)
 
 
-def _is_range(constant: object) -> bool:
+def _is_range(constant: ArrayLike) -> bool:
     values = _numbers(constant)
     return (
         values is not None
@@ -274,7 +296,7 @@ def _is_range(constant: object) -> bool:
     )
 
 
-def _each_row(constant: object, axis: int | None) -> np.ndarray | None:
+def _each_row(constant: ArrayLike, axis: int | None) -> np.ndarray | None:
     """The row that a constant repeats, such as that of `np.ones(len(y))`; None if they differ."""
     if (values := _numbers(constant)) is None:
         return None
