@@ -183,3 +183,12 @@ def test_a_function_with_no_derivative_is_refused_by_name():
     with pytest.raises(ex.ModelError, match="custom_jvp"):
         ex.mle(model, [1.0, 2.0])
     close(ex.mle(model, [1.0, 2.0], fixed={"b": 0}).log_likelihood, -2)
+
+
+@pytest.mark.filterwarnings("ignore::estimax.FitWarning")
+def test_a_differenced_kink_is_not_taken_for_a_peak():
+    size = jax.custom_vjp(jnp.abs)
+    size.defvjp(lambda x: (jnp.abs(x), jnp.sign(x)), lambda sign, g: (sign * g,))
+    model = ex.Model(lambda p, y: -size(y - p.m), reals("m"))
+    for seed in range(20, 32):
+        assert not ex.mle(model, np.random.default_rng(seed).normal(size=2001)).ok

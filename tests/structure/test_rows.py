@@ -42,6 +42,7 @@ SEPARABLE = {
     "interpolation": lambda p, d: jnp.interp(d.x, jnp.arange(3.0), p.v),
     "einsum": lambda p, d: jnp.einsum("ij,j->i", d.X, p.v),
     "checkpoint": lambda p, d: jax.checkpoint(lambda x: jnp.sin(p.a * x))(d.x),
+    "an axis of 37": lambda p, d: jax.nn.one_hot(d.k, 37)[:, :3] @ p.v,
     "vectors": lambda p, d: dist.MultivariateNormal(p.v, jnp.eye(3) * p.a).log_prob(d.X),
 }
 EXCHANGEABLE = {
@@ -68,6 +69,9 @@ DEPENDENT = {
     "all pairs": lambda p, d: p.a * (d.x[:, None] * d.x).sum(axis=1),
     "projection": lambda p, d: d.X @ (d.X.T @ d.x) * p.a,
     "reshape": lambda p, d: p.v @ d.X.reshape(3, -1),
+    "a turn for each row": lambda p, d: (
+        d.x - jax.lax.fori_loop(0, len(d.x), lambda _, s: s + p.a, 0.0)
+    ),
     "carry": carried,
     "a map that sees all": lambda p, d: jax.lax.map(lambda x: p.a * jnp.sum(d.x < x), d.x),
     "a loop that mixes": lambda p, d: jax.lax.fori_loop(0, 2, lambda _, z: z - p.a * z.mean(), d.x),
@@ -93,7 +97,6 @@ def verdict(model, data=DATA, lengths=(20, 64)):
 def test_proof(name):
     model = ex.Model((SEPARABLE | EXCHANGEABLE | DEPENDENT)[name], KINDS)
     assert verdict(model) == (name in SEPARABLE, name not in DEPENDENT)
-    assert verdict(model, lengths=range(10, 18))[0] == (name in SEPARABLE)
 
 
 @pytest.mark.parametrize("length", [len, lambda x: x.shape[0]])
@@ -101,6 +104,18 @@ def test_a_branch_on_the_length_is_seen(length):
     model = ex.Model(lambda p, d: p.a * d.x * (2 if length(d.x) > 50 else 1), KINDS)
     objective = make_task(model, DATA, Request()).objective
     assert separable_lengths(objective, range(45, 56)) == set(range(45, 51))
+
+
+def test_one_special_length_is_seen():
+    model = ex.Model(lambda p, d: p.a * d.x * (2 if d.x.shape[0] == 12 else 1), KINDS)
+    objective = make_task(model, DATA, Request()).objective
+    assert separable_lengths(objective, range(9, 19)) == set(range(9, 19)) - {12}
+
+
+def test_a_batch_proves_dropping_at_its_own_lengths():
+    model = ex.Model(lambda p, y: y * jnp.where(np.arange(len(y)) < 50, p.a, p.v[0]), KINDS)
+    with pytest.raises(ex.ModelError, match="own row"):
+        ex.mle(model, np.tile(np.r_[np.nan, np.ones(99)], (2, 1)), batch=True, missing="drop")
 
 
 def test_a_declaration_vouches_only_for_what_is_asked():

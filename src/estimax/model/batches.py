@@ -90,7 +90,7 @@ class _Builder:
             return bind(self.model, self.signature, arrays, self.request)
 
         if self.request.missing == "drop" and not (keep := complete_rows(long, list(long))).all():
-            require_independent(example(), 'missing="drop"')
+            require_independent(example(), 'missing="drop"', set(lengths.tolist()) - {0})
             rows = np.arange(len(keep)) if rows is None else rows
             owner = np.repeat(np.arange(len(lengths)), lengths)[keep[rows]]
             self.dropped += len(rows) - len(owner)

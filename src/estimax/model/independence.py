@@ -14,15 +14,21 @@ def separable_lengths(objective: Objective, lengths: Iterable[int]) -> set[int]:
     return _proof(objective).separable(lengths) if allowed and _has_row_terms(objective) else set()
 
 
-def is_independent(objective: Objective) -> bool:
-    """Whether rows may be dropped or resampled on request. The model's own word counts here."""
+def is_independent(objective: Objective, lengths: Iterable[int] | None = None) -> bool:
+    """Whether rows may be dropped or resampled on request. The model's own word counts here.
+
+    The proof is for data sets of these `lengths`, or else of the objective's own.
+    """
     if objective.model.independent is not None:
         return objective.model.independent
-    return _has_row_terms(objective) and _proof(objective).is_exchangeable(objective.n_rows)
+    lengths = [objective.n_rows] if lengths is None else lengths
+    return _has_row_terms(objective) and _proof(objective).is_exchangeable(lengths)
 
 
-def require_independent(objective: Objective, purpose: str) -> None:
-    if not is_independent(objective):
+def require_independent(
+    objective: Objective, purpose: str, lengths: Iterable[int] | None = None
+) -> None:
+    if not is_independent(objective, lengths):
         raise ModelError(
             f"{purpose} needs each term to depend on its own row alone, and that cannot be shown "
             "for this model (it may be a time series, use something like x.mean(), or pass its "

@@ -112,7 +112,9 @@ def probe(surface: Surface, x: Array, local: Whitening) -> tuple[Array, Array, A
 
     left = jnp.abs(local.slopes)[:, None]
     frozen = jnp.abs(slope[:-1] - local.slopes[:, None]) < 1e-2 * jnp.minimum(abs(steps), left)
-    grainy = sound & jnp.any(frozen & (left < np.minimum(10 * abs(steps), _COARSEST)), axis=1)
+    # A kink freezes the slope too, but is not quadratic over a whole standard error.
+    grainy = curved & jnp.all(agrees[..., 0], axis=1)
+    grainy &= jnp.any(frozen & (left < np.minimum(10 * abs(steps), _COARSEST)), axis=1)
 
     onward = slope[-1] / (8 * jnp.sum(jnp.where(curved, local.slopes, 0) ** 2))
     level = value[-1, 0] > local.value - 1e-6 - local.noise

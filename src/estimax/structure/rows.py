@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Collection, Iterable
 from enum import IntEnum
 from itertools import count
-from typing import cast
 
 import jax
 import numpy as np
@@ -23,7 +22,6 @@ from estimax.structure.program import Program, Shape, Step
 _SIZES = {"shape", "new_sizes", "limit_indices", "slice_sizes", "length"}  # parameters of steps
 _AXES = ("axis", "dimension", "dimensions", "axes")  # those that name the axes acted along
 _CONTROL = {"scan", "while", "cond", "remat2", "custom_linear_solve"}
-_FEW_LENGTHS = 6  # more are covered by one trace with a symbolic length, if the function allows
 
 
 class Reads(IntEnum):
@@ -47,34 +45,35 @@ class RowProof:
 
     def __init__(self, trace: Callable[[int], Program], sizes: Collection[int], noisy: bool):
         self._trace, self._length = trace, distinctive_length(sizes)
-        self._known: dict[tuple[int | None, bool], bool] = {}
-        self._program = program = self._attempt(self._length)
+        self._known: dict[tuple[int, bool], bool] = {}
+        second = distinctive_length({*sizes, self._length})
+        if (other := self._attempt(second)) and any(self._length in s for s in other.shapes):
+            self._length = second  # the function makes an axis of the first length by itself
+        self._program = program = other if self._length == second else self._attempt(self._length)
         self.reads, self.has_terms = Reads.ANYTHING, False
         if program is not None:
             self.reads = _Analysis(program, self._length, noisy).result()
             self.has_terms = program.shapes[program.outputs[0]][:1] == (self._length,)
 
-    def is_exchangeable(self, rows: int) -> bool:
+    def is_exchangeable(self, lengths: Iterable[int]) -> bool:
         """Whether rows may be left out or repeated, with the function then run on what is left."""
         most = Reads.OWN_ROW if self.has_terms else Reads.TOTALS
         has_shape = self.has_terms or self.reads == Reads.TOTALS
-        return has_shape and self.reads <= most and self._holds(rows, exactly=False)
+        return (
+            has_shape and self.reads <= most and all(self._holds(n, exactly=False) for n in lengths)
+        )
 
     def separable(self, lengths: Iterable[int]) -> set[int]:
         """Those of the `lengths` at which each term is one and the same function of its row."""
         if self.reads != Reads.OWN_ROW or not self.has_terms:
             return set()
-        ordered = sorted(set(lengths))
-        if len(ordered) > _FEW_LENGTHS and self._holds(None, exactly=True):
-            # A symbolic length equals no number, so it would miss a special case for few rows.
-            return {n for n in ordered if n > 3 or self._holds(n, exactly=True)}
-        return {n for n in ordered if self._holds(n, exactly=True)}
+        return {n for n in lengths if self._holds(n, exactly=True)}
 
-    def _holds(self, rows: int | None, exactly: bool) -> bool:
+    def _holds(self, rows: int, exactly: bool) -> bool:
+        """Each length is traced: a symbolic one would pass a test such as `n == 12` unseen."""
         if (rows, exactly) not in self._known:
-            length = cast(int, jax.export.symbolic_shape("rows")[0]) if rows is None else rows
             assert self._program is not None
-            other, match = self._attempt(length), _Match(self._length, length, exactly)
+            other, match = self._attempt(rows), _Match(self._length, rows, exactly)
             self._known[rows, exactly] = other is not None and match.programs(self._program, other)
         return self._known[rows, exactly]
 
@@ -113,7 +112,8 @@ class _Analysis:
         if step.name in _CONTROL and not self._bodies_keep_rows_apart(step):
             return Reads.ANYTHING
         if not any(self.length in shape for shape in shapes):
-            return before
+            counts_rows = step.name == "scan" and step.eqn.params["length"] == self.length
+            return Reads.ANYTHING if counts_rows else before
         if before != Reads.OWN_ROW:
             return Reads.ANYTHING
         if all(self._axis(i) is not None for i in step.outputs) or step.name in _CONTROL:
