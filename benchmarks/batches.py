@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from harness import geometric_mean, heading, race, row
 from peers import Unconstrained, looped
+from untuned import UNTUNED
 from workloads import WORKLOADS
 
 import estimax as ex
@@ -54,6 +55,7 @@ def agreement(fits, estimates):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-loop", action="store_true")
+    parser.add_argument("--untuned", action="store_true", help="three other models, with no loop")
     parser.add_argument("--dtype", default="float64", help="of estimax; the peers use float64")
     parser.add_argument("--scale", type=int, default=1, help="multiplies every batch size")
     parser.add_argument("--peer-chunk", type=int, default=2048)
@@ -72,7 +74,7 @@ def main():
         "Agree",
     )
     over_jax, over_loop = [], []
-    for workload in WORKLOADS:
+    for workload in UNTUNED if options.untuned else WORKLOADS:
         count, sample = workload.count * options.scale, 2048 * options.scale
         data = workload.simulate(np.random.default_rng(0), count)
         flat, some = Unconstrained(workload.model), member(data, slice(sample))
@@ -80,7 +82,7 @@ def main():
         racers += [
             vmapped(solve, some, options.peer_chunk) for solve in (flat.optimistix, flat.optax)
         ]
-        if not options.no_loop:
+        if not (options.no_loop or options.untuned):
             fit = looped(workload)
             racers.append(
                 lambda fit=fit, data=data: [
