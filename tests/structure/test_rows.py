@@ -42,7 +42,7 @@ SEPARABLE = {
     "interpolation": lambda p, d: jnp.interp(d.x, jnp.arange(3.0), p.v),
     "einsum": lambda p, d: jnp.einsum("ij,j->i", d.X, p.v),
     "checkpoint": lambda p, d: jax.checkpoint(lambda x: jnp.sin(p.a * x))(d.x),
-    "an axis of 37": lambda p, d: jax.nn.one_hot(d.k, 37)[:, :3] @ p.v,
+    "an axis of 37": lambda p, d: jax.nn.one_hot(d.k.astype(int), 37)[:, :3] @ p.v,
     "vectors": lambda p, d: dist.MultivariateNormal(p.v, jnp.eye(3) * p.a).log_prob(d.X),
 }
 EXCHANGEABLE = {
