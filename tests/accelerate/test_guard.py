@@ -56,12 +56,14 @@ def is_exact(fit, y):
     assert fit.ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_one_fit(fault, monkeypatch):
     monkeypatch.setitem(stand_ins.STAND_INS, "lgamma", FAULTS[fault])
     is_exact(ex.mle(shape_model(), Y[0]), Y[0])
 
 
+@pytest.mark.slow
 def test_a_batch(monkeypatch):
     monkeypatch.setitem(stand_ins.STAND_INS, "lgamma", bent)
     is_exact(ex.mle(shape_model(), Y, batch=True)[7], Y[7])
@@ -73,12 +75,14 @@ def test_many_rows(monkeypatch):
     is_exact(ex.mle(shape_model(), y), y)
 
 
+@pytest.mark.slow
 def test_under_jit(monkeypatch):
     monkeypatch.setitem(stand_ins.STAND_INS, "lgamma", bent)
     model = shape_model()
     is_exact(jax.jit(lambda y: ex.mle(model, y))(Y[0]), Y[0])
 
 
+@pytest.mark.slow
 def test_profiles_and_posteriors(monkeypatch):
     def skewed(x):  # right near the estimate, so that the fit itself passes
         return jax.lax.lgamma(x) + jnp.maximum(jnp.abs(x - centre) - 0.06, 0) ** 2

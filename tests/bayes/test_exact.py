@@ -74,6 +74,7 @@ def agrees(found, expected):
     )  # 3 decimals given
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_conjugate_and_bridge_give_the_closed_form(name):
     model, y, options, expected = CASES[name]
@@ -88,6 +89,7 @@ def test_conjugate_and_bridge_give_the_closed_form(name):
     assert np.all(np.abs(posterior.to_frame()["mean"].values - table["mean"]) < 0.1 * table["sd"])
 
 
+@pytest.mark.slow
 def test_eight_schools():
     model = ex.Model(
         lambda p, d: stats.norm.logpdf(d.y, p.mu + p.tau * p.z, d.sigma),
@@ -137,6 +139,7 @@ def test_hypotheses():
     )
 
 
+@pytest.mark.slow
 def test_wrapped_numpyro_model():
     def regression(x, y, size):
         slope = numpyro.sample("slope", dist.Normal(0, 2))

@@ -46,6 +46,7 @@ def untrusted(cause, verb, *args, **options):
     return posterior
 
 
+@pytest.mark.slow
 def test_gaussian_mean_is_conjugate():
     posterior = ex.sample(MEAN, Y, seed=0)
     assert posterior.ok
@@ -68,6 +69,7 @@ def test_seeds_and_compiled_code_are_reused():
     assert not seen
 
 
+@pytest.mark.slow
 def test_posterior_against_a_bound():
     model = ex.Model(lambda p, y: stats.norm.logpdf(y, p.mu), {"mu": ex.Positive()})
     posterior = ex.sample(model, [-0.9, 0.4, -0.6, 0.1, -0.5, 0.3])
@@ -90,6 +92,7 @@ def test_simplex_and_fixed_values():
         matches(posterior.draws.q[..., k], expected.mean()[k], np.sqrt(expected.var()[k]))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::estimax.FitWarning")  # the hard edge counts as divergent
 @pytest.mark.parametrize("init", [{"theta": 200}, None])
 def test_sampler_starts_inside_the_support(init):
@@ -101,6 +104,7 @@ def test_sampler_starts_inside_the_support(init):
     assert abs(below.mean() - 0.5) < 4 * 0.5 / np.sqrt(size)
 
 
+@pytest.mark.slow
 def test_centred_funnel_is_flagged():
     model = ex.Model(
         lambda p, d: stats.norm.logpdf(d.y, p.theta, d.sigma),
@@ -115,6 +119,7 @@ def test_centred_funnel_is_flagged():
     untrusted("NO_MODE", ex.laplace, model, SCHOOLS)
 
 
+@pytest.mark.slow
 def test_hierarchy_of_two_thousand_with_no_mode():
     model = ex.Model(
         lambda p, y: stats.norm.logpdf(y, p.theta),
@@ -131,6 +136,7 @@ def test_hierarchy_of_two_thousand_with_no_mode():
     matches(posterior.draws.tau, mean, np.sqrt(np.average((tau - mean) ** 2, weights=weights)))
 
 
+@pytest.mark.slow
 def test_improper_posterior_drifts():
     model = ex.Model(lambda p, y: y * jax.nn.log_sigmoid(p.b), {"b": ex.Real()})
     assert "in b" in untrusted("DRIFT", ex.sample, model, [1, 1, 1]).message
@@ -145,6 +151,7 @@ def test_too_few_draws():
     untrusted("ESS.*mu", ex.sample, MEAN, Y, draws=40)
 
 
+@pytest.mark.slow
 def test_bad_data():
     with pytest.raises(ex.DataError, match="row 3"):
         ex.sample(MEAN, np.where(np.arange(50) == 3, np.nan, Y))
@@ -156,6 +163,7 @@ def test_bad_data():
     assert len(posteriors.to_frame()) == 3
 
 
+@pytest.mark.slow
 def test_ragged_batch():
     data = [Y[:7], Y[:30]]
     for posterior, y in zip(ex.sample(MEAN, data, batch=True), data, strict=True):
@@ -163,6 +171,7 @@ def test_ragged_batch():
         assert posterior.pointwise().shape == (4, 1000, len(y))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::estimax.FitWarning")  # short chains are meant here
 def test_simulation_based_calibration():
     model = ex.Model(
@@ -206,6 +215,7 @@ def test_diagnostics_match_arviz():
     close(tail[:3], array_stats.ess(draws[:3], method="tail", prob=(0.05, 0.95)), 0.05)
 
 
+@pytest.mark.slow
 def test_approximations_of_a_correlated_gaussian():
     model = ex.Model(lambda p, d: stats.norm.logpdf(d.y, d.X @ p.b), {"b": ex.Real(shape=2)})
     design = np.c_[np.ones(50), np.linspace(3, 5, 50)]
@@ -241,6 +251,7 @@ HURDLE = ex.Model(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", [ex.sample, ex.laplace, ex.variational])
 def test_a_logarithm_in_an_unused_branch(verb):
     posterior = verb(HURDLE, np.array([0, 0, 1.0, 2.0, 4.0, 8.0]))

@@ -91,6 +91,7 @@ def test_long_table():
         close(frame.loc[name, ["b", "a"]].astype(float), np.polyfit(rows.x, rows.y, 1), 1e-8)
 
 
+@pytest.mark.slow
 def test_bad_members_leave_the_rest_untouched():
     clean = RNG.gamma(3, 2, (200, 30))
     dirty = clean.copy()
@@ -119,6 +120,7 @@ def test_hdf5_input(tmp_path):
         is_exact(ex.mle(NORMAL, file.create_dataset("y", data=YS), batch=True), YS)
 
 
+@pytest.mark.slow
 def test_single_precision_says_when_it_was_not_enough():
     data = np.vstack([YS[:50], YS[50] + 1e7])
     fits = ex.mle(NORMAL, data, batch=True, dtype="float32")
@@ -156,6 +158,7 @@ def test_a_long_time_series_is_not_split():
     close(ex.mle(model, y).params.s ** 2, np.mean(np.diff(y, prepend=0) ** 2), 1e-8)
 
 
+@pytest.mark.slow
 def test_cluster_survives_losing_a_worker():
     data = np.tile(YS, (40, 1))
     local = ex.mle(NORMAL, data, batch=True)
@@ -188,6 +191,7 @@ y = np.random.default_rng(0).normal(size=(20_000, 10))
 """
 
 
+@pytest.mark.slow
 def test_every_device_is_used():
     code = """
 seen = []
@@ -237,6 +241,7 @@ def test_gpu_gives_the_closed_forms_that_the_cpu_does():
     close(ex.sample(NORMAL, YS[0]).mean.mu, YS[0].mean(), atol=0.05)
 
 
+@pytest.mark.slow
 def test_the_gpu_code_paths_on_the_cpu(monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("estimax.") and hasattr(module, "on_cpu"):
@@ -248,6 +253,7 @@ def test_the_gpu_code_paths_on_the_cpu(monkeypatch):
     close(ex.sample(model, YS[0]).mean.mu, YS[0].mean(), atol=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ones", [slice(75_000, None), slice(100_001, 100_009)])
 def test_a_centred_covariate_is_noticed_wherever_it_varies(ones):
     model = ex.Model(lambda p, d: -((d.y - p.a - p.b * (d.x - d.x.mean())) ** 2), reals("a", "b"))
@@ -257,6 +263,7 @@ def test_a_centred_covariate_is_noticed_wherever_it_varies(ones):
     close(ex.mle(model, {"x": x, "y": y}).optimum.estimate, [y.mean(), np.polyfit(x, y, 1)[0]])
 
 
+@pytest.mark.slow
 def test_a_batch_that_factorises_matrices_does_not_hang():
     code = """
 import numpy as np, estimax as ex

@@ -92,6 +92,7 @@ def negative_binomial(p, d):
     return ways + r * jnp.log(r) + d.y * log_mean - (r + d.y) * jnp.log(r + jnp.exp(log_mean))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "peer", "density", "others"),
     [
@@ -110,6 +111,7 @@ def test_matches_statsmodels(name, peer, density, others):
     close([*fit.errors, fit.log_likelihood], [*expected.bse, expected.llf])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [ex.families.multivariate_normal(3), ex.families.bernoulli()])
 def test_a_start_at_the_optimum_needs_no_second_solver(model):
     model = model.replace()  # with nothing compiled

@@ -44,6 +44,7 @@ def test_everything_fixed():
     close(ex.mle(NORMAL, Y, fixed=at).log_likelihood, NORMAL.log_likelihood(at, Y))
 
 
+@pytest.mark.slow
 def test_a_spike_never_wins():
     rng = np.random.default_rng(2)
     y = np.r_[rng.normal(-3, 1, 30), rng.normal(3, 1, 30), 0.0]
@@ -125,6 +126,7 @@ def test_random_bound_is_maximised_by_the_optimiser_alone():
     close(fit.params.m, Y.mean(), atol=0.08)
 
 
+@pytest.mark.slow
 def test_jit_vmap_and_grad():
     counts = np.array([[2.0, 4, 3, 3], [0, 0, 0, 0], [2, np.nan, 3, 3]])
     fits = jax.jit(jax.vmap(lambda y: ex.mle(LOG_RATE, y)))(counts)

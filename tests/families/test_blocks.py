@@ -46,6 +46,7 @@ def test_marked_censoring_matches_scipy():
         ex.mle(model, data | {"alive": 2 * data["alive"]})
 
 
+@pytest.mark.slow
 def test_a_tobit_model_simulates_and_recovers_its_truth():
     model = fam.censored(fam.linear_regression(["x"]), low=0)
     truth = {"intercept": 0.2, "beta": [1.0], "scale": 1.5}
@@ -137,6 +138,7 @@ def scaled(method, x, signal, background, loc, width, scale):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["unbinned", "binned"])
 def test_signal_and_background_match_iminuit(events, kind):
     if kind == "binned":
@@ -159,6 +161,7 @@ def test_signal_and_background_match_iminuit(events, kind):
         close(np.subtract(interval, fit.params[name]), [minos.lower, minos.upper], 2e-3)
 
 
+@pytest.mark.slow
 def test_a_histogram_without_yields_is_multinomial():
     edges = np.array([-np.inf, -1, 0, 0.5, 2, np.inf])
     counts, model = np.array([14, 30, 21, 35, 0]), fam.binned(fam.normal(), edges)
@@ -174,6 +177,7 @@ def test_a_histogram_without_yields_is_multinomial():
         ex.mle(model, np.ones(9))
 
 
+@pytest.mark.slow
 def test_a_joint_fit_shares_only_what_is_named():
     rng = np.random.default_rng(0)
     x = rng.normal(size=40)

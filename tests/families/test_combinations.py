@@ -131,6 +131,7 @@ def test_results_of_a_batch_keep_its_groups():
         assert found.to_frame().index.tolist() == [10, 11, 12, 13, 14]
 
 
+@pytest.mark.slow
 def test_a_marginal_model_in_a_batch_and_a_test_of_its_spread():
     table = TABLE.assign(y=TABLE.y + 0.15 * TABLE.g)
     model = ex.marginalize(fam.linear_regression(["x"], table, groups="g"), "effect")

@@ -26,6 +26,7 @@ def never_falls(fit):
     assert fit.log_likelihood > fit.history[-1] - 1e-9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "k"), [("faithful", 2), ("iris", 3)])
 def test_gaussians_reach_scikit_learns_likelihood(faithful, name, k):
     y = faithful if name == "faithful" else load_iris().data
@@ -38,6 +39,7 @@ def test_gaussians_reach_scikit_learns_likelihood(faithful, name, k):
     close(fit.responsibilities(), peer.predict_proba(y)[:, order], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_errors_come_from_the_observed_data_likelihood(faithful):
     y = faithful[:, 1]
     fit = ex.em(TWO, y)
@@ -52,6 +54,7 @@ def test_errors_come_from_the_observed_data_likelihood(faithful):
     assert fit.classify([50.0, 90.0]).tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_the_summed_hessian_is_the_differentiated_one(faithful):
     fit = ex.em(fam.mixture(fam.multivariate_normal(2), 2, shared=["cov"]), faithful)
     close(fit.cov, ex.mle(fit.model, faithful, init=fit.params).cov, 1e-6, 1e-12)
@@ -76,6 +79,7 @@ def test_a_shared_scale_is_pooled(faithful):
     close(fit.history[-1], peer.score(y[:, None]) * len(y))
 
 
+@pytest.mark.slow
 def test_any_family_has_a_numerical_m_step():
     rng = np.random.default_rng(0)
     y = np.r_[rng.gamma(30, 0.3, 200), rng.gamma(3, 1, 300)]
@@ -88,6 +92,7 @@ def test_any_family_has_a_numerical_m_step():
     assert np.all(np.abs(fit.optimum.estimate - [0.6, 0.4, 3, 30, 1, 0.3]) < 3 * fit.errors)
 
 
+@pytest.mark.slow
 def test_regressions_can_be_mixed():
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 2, 300)
@@ -105,6 +110,7 @@ def test_runs_that_collapse_are_set_aside():
     close(fit.params.loc, [0, 5], atol=0.3)
 
 
+@pytest.mark.slow
 def test_when_every_run_collapses_the_verdict_says_so():
     y = np.r_[np.zeros(136), np.random.default_rng(0).normal(5, 1, 136)]
     flagged(ex.Status.NO_FINITE_OPTIMUM, TWO, y, ex.em)

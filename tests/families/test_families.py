@@ -120,6 +120,7 @@ def sample(case, size=N):
     return case.frozen(*case.truth.values()).rvs(size, random_state=1)
 
 
+@pytest.mark.slow
 @each_family
 def test_estimate_is_as_likely_as_scipys_and_errors_match_its_curvature(case):
     y = sample(case)
@@ -134,6 +135,7 @@ def test_estimate_is_as_likely_as_scipys_and_errors_match_its_curvature(case):
     close(fit.errors, np.sqrt(np.diag(np.linalg.inv(-approx_hess3(estimate, total)))), 1e-4)
 
 
+@pytest.mark.slow
 @each_family
 def test_a_study_shows_nominal_coverage(case):
     count = 1000
@@ -142,6 +144,7 @@ def test_a_study_shows_nominal_coverage(case):
     close(found.coverage, 0.95, 0, 3.5 * np.sqrt(0.95 * 0.05 / count))
 
 
+@pytest.mark.slow
 @each_family
 def test_tails_match_scipy_far_from_the_centre(case):
     frozen = case.frozen(*case.truth.values())
@@ -153,6 +156,7 @@ def test_tails_match_scipy_far_from_the_centre(case):
         close(upper, frozen.logsf(x), 1e-8, 1e-11)
 
 
+@pytest.mark.slow
 def test_laplace_finds_the_median():
     y = stats.laplace(3, 2).rvs(101, random_state=0)
     fit = flagged(ex.Status.NOT_SMOOTH, fam.laplace(), y)
@@ -160,6 +164,7 @@ def test_laplace_finds_the_median():
     close(fit.params.loc, np.median(y))
 
 
+@pytest.mark.slow
 def test_multivariate_normal_matches_the_closed_forms():
     y = stats.multivariate_normal([1, -2], [[2, 0.8], [0.8, 1]]).rvs(N, random_state=0)
     model = fam.multivariate_normal(2)
@@ -184,6 +189,7 @@ def test_categorical_keeps_its_labels():
         ex.mle(fit.model, ["a", "z"])
 
 
+@pytest.mark.slow
 def test_negative_binomial_becomes_the_poisson_at_its_bound():
     fit = flagged(ex.Status.AT_BOUNDARY, fam.negative_binomial(), [3, 4, 3, 5, 4, 4, 3, 4, 5, 5])
     assert fit.params.dispersion == 0

@@ -13,6 +13,7 @@ Y = RNG.laplace(3, 2, 20_001)
 ROWS = RNG.normal(size=(9000, 3)) @ RNG.normal(size=(3, 3)) * [1e-3, 1, 1e3] + [0, 1e5, -7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("y", [Y, np.sort(Y)[::-1], Y.round().astype(int)])
 def test_laplace(y):
     before = y.copy()
@@ -27,6 +28,7 @@ def test_a_fixed_location_needs_every_row():
     close(ex.mle(fam.laplace(), Y, fixed={"loc": 1.0}).params.scale, np.abs(Y - 1).mean())
 
 
+@pytest.mark.slow
 def test_multivariate_normal():
     fit, n = ex.mle(fam.multivariate_normal(3), ROWS), len(ROWS)
     cov = np.cov(ROWS.T, bias=True)
@@ -37,6 +39,7 @@ def test_multivariate_normal():
     close(fit.log_likelihood, -n / 2 * np.linalg.slogdet(2 * np.pi * np.e * cov)[1], 1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [3, 100, 9000])
 @pytest.mark.parametrize("mix", [[1, 1], [0, 0], [0, -0.3]])
 def test_collinear_columns(n, mix):

@@ -107,6 +107,7 @@ def test_negative_binomial_on_the_biochemists(chemists):
     same(fit, peer.fit(peer.fit(disp=False, maxiter=200).params, **TIGHT))
 
 
+@pytest.mark.slow
 def test_zero_inflated_negative_binomial_on_the_biochemists(chemists):
     family = fam.zero_inflated(fam.negative_binomial())
     fit = ex.mle(fam.regression(family, f"art ~ {FIVE}", chemists, zero=FIVE), chemists)
@@ -128,6 +129,7 @@ def test_any_mean_function(table):
     close([fit.params.a, fit.params.b], peer[0])
 
 
+@pytest.mark.slow
 def test_ridge_and_lasso_are_priors(table):
     model, x = fam.linear_regression(["x", "z"]), table[["x", "z"]]
     ridge = model.replace(priors={"beta": dist.Normal(0, 0.1)})

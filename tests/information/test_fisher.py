@@ -151,6 +151,7 @@ def test_a_batch_has_a_bound_for_each_member():
     assert ex.cramer_rao(fits).to_frame().shape == (3, 4)
 
 
+@pytest.mark.slow
 def test_a_moving_support_has_no_bound():
     uniform = family(lambda p: dist.Uniform(0, p.theta), theta=ex.Positive())
     bare = ex.Model(

@@ -102,11 +102,13 @@ def test_fractional_and_negative_indices():
         ex.mle(GROUPS, {"y": Y, "g": np.r_[X[:-1], -1]})
 
 
+@pytest.mark.slow
 def test_impossible_rows_keep_their_numbers():
     with pytest.raises(ex.DataError, match=r"row 3 cannot occur.* has -2"):
         ex.mle(GAMMA, [1, np.nan, 2, -2, 3], missing="drop")
 
 
+@pytest.mark.slow
 def test_a_bad_start_is_not_blamed_on_the_data():
     model = ex.Model(lambda p, y: y * jnp.log(p.rate) - p.rate, {"rate": ex.Real(init=-5)})
     close(ex.mle(model, Y).params.rate, Y.mean())
@@ -136,6 +138,7 @@ def test_categories_in_arithmetic():
         ex.mle(compared, FORMS["categorical"])
 
 
+@pytest.mark.slow
 def test_series_as_options():
     table = pd.DataFrame({"y": Y, "g": ["c", "c", "a", "a", "b", "b", "b", None]})
     with pytest.raises(ex.DataError, match="different order"):
@@ -182,6 +185,7 @@ def test_text_that_lacks_a_level_is_refused_where_no_fit_knows_the_labels():
 GAPPY = ["b", None, "a", "b", "a", "c", "c"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "table",
     [

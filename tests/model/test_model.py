@@ -24,6 +24,7 @@ def test_pure_methods():
         model.priors = None
 
 
+@pytest.mark.slow
 def test_a_prior_narrows_the_range():
     model = NORMAL.replace(priors={"mu": dist.Uniform(-1, 2)})
     assert flagged(ex.Status.AT_BOUNDARY, model, Y, verb=ex.map_estimate).params.mu == 2

@@ -41,6 +41,7 @@ def test_profile_and_contour():
     close(drops, st.chi2.ppf(0.9, 2) / 2, 1e-3)
 
 
+@pytest.mark.slow
 def test_prior_likelihood_and_posterior():
     model = NORMAL.replace(priors={"mu": dist.Normal(1, 0.5)})
     ax = ex.plot.bayes(ex.sample(model, Y, fixed={"s": 2}), "mu")
@@ -49,6 +50,7 @@ def test_prior_likelihood_and_posterior():
     close([line(ax, "MLE")[0][0], line(ax, "MAP")[0][0]], [Y.mean(), (4 + Y.sum() / 4) / 19])
 
 
+@pytest.mark.slow
 def test_study():
     study = ex.study(NORMAL, {"mu": 0, "s": 2}, n=[10, 60], replications=200)
     close(line(ex.plot.study(study, "mu"), "Cram")[1], [0.4, 4 / 60])

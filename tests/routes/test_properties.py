@@ -36,6 +36,7 @@ def in_blocks(model, data):
         return ex.mle(model, data)
 
 
+@pytest.mark.slow
 @seed(SEED)
 @SEEDED
 @given(cases)
@@ -76,6 +77,7 @@ CALLS = [
 ]
 
 
+@pytest.mark.slow
 @seed(SEED)
 @SEEDED
 @given(cases, st.lists(st.sampled_from(range(len(CALLS))), min_size=2, max_size=3, unique=True))

@@ -21,6 +21,7 @@ def centred(**options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("independent", [None, True])
 def test_an_earlier_call_does_not_decide_on_padding(independent):
     rng, group = np.random.default_rng(0), np.repeat([0, 1, 2], [20, 35, 70])
@@ -48,6 +49,7 @@ def test_a_declaration_does_not_change_the_likelihood():
     close([fit.params.a, fit.params.b], [y.mean(), np.polyfit(x, y, 1)[0]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [len, lambda x: x.shape[0], jnp.size])
 def test_a_term_that_reads_the_length_is_not_padded(length):
     def terms(p, x):
@@ -69,6 +71,7 @@ def test_a_function_is_not_replaced_by_its_name():
     close(ex.mle(model, {"x": x, "z": z, "y": y}).params.a, 1.606388)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [100, 3000])
 def test_a_large_offset_does_not_cancel(n):
     t = 1.7e9 + np.arange(n)
@@ -132,6 +135,7 @@ def test_a_kink_inside_a_loop():
     close(fit.params.m, 0, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("independent", [None, False])  # in blocks, and whole
 def test_single_precision_keeps_the_log_likelihood(independent):
     y = np.random.default_rng(0).standard_t(5, 4_000_000)

@@ -21,6 +21,7 @@ def normal():
     return ex.Model(lambda p, y: dist.Normal(p.mu, p.s), kinds, observed=True)
 
 
+@pytest.mark.slow
 def test_strict_settings_do_not_trip_our_code():
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.numpy_rank_promotion("raise"))

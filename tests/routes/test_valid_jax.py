@@ -89,6 +89,7 @@ def exact_decay(y=DECAY["y"]):
     return [h, r], 0.01 * np.linalg.inv(slopes @ slopes.T - bend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_function_with_only_a_first_derivative_fits(name):
     fit, (estimate, cov) = ex.mle(MODELS[name], DECAY), exact_decay()
@@ -97,6 +98,7 @@ def test_a_function_with_only_a_first_derivative_fits(name):
     assert DIFFERENCED in fit.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["custom_vjp", "odeint"])
 def test_it_samples(name):
     posterior, (estimate, cov) = ex.sample(MODELS[name], DECAY, draws=400), exact_decay()
@@ -105,6 +107,7 @@ def test_it_samples(name):
     close([*posterior.sd.values()], errors, 0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["custom_vjp", "callback"])
 def test_it_fits_in_a_batch_and_in_single_precision(name):
     ys = np.stack([DECAY["y"], 2 * DECAY["y"]])
@@ -113,6 +116,7 @@ def test_it_fits_in_a_batch_and_in_single_precision(name):
     close(ex.mle(MODELS[name], DECAY, dtype="float32").optimum.estimate, exact_decay()[0], 1e-5)
 
 
+@pytest.mark.slow
 def test_the_verbs_after_a_fit_agree_with_the_ordinary_function():
     ordinary = MODELS["custom_vjp"].replace(
         log_density=lambda p, d: dist.Normal(p.height * jnp.exp(-p.rate * d.t), 0.1)
@@ -154,6 +158,7 @@ def anomaly(mean, eccentricity):
     ]
 
 
+@pytest.mark.slow
 def test_a_while_loop_fits_and_samples():
     def solved(t, e, phase):
         return optimize.newton(lambda E: E - e * np.sin(E) - t - phase, t + phase, tol=1e-13)

@@ -47,6 +47,7 @@ def is_drawn_from(drawn, truth):
     return np.abs(shares - truth.cdf(values)).max() < 1.95 / np.sqrt(len(drawn))  # at 0.1%
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "params", "truth"), CASES)
 def test_distribution(model, params, truth):
     drawn = ex.simulate(model, params, n=N)

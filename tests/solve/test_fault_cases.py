@@ -16,6 +16,7 @@ COUNTS = {"y": [2, 4, 3, 3, 6, 8, 7, 7], "g": [0, 0, 0, 0, 1, 1, 1, 1]}
 FIVE = np.array([-1.5, -0.4, 0.3, 1.1, 2.5])
 
 
+@pytest.mark.slow
 def test_optimum_on_a_bound():
     model = ex.Model(lambda p, y: stats.norm.logpdf(y, p.mu), {"mu": ex.Positive()})
     fit = flagged(Status.AT_BOUNDARY, model, [-0.9, 0.4, -0.6, 0.1, -0.5, 0.3])
@@ -24,6 +25,7 @@ def test_optimum_on_a_bound():
     assert "mu" in fit.message
 
 
+@pytest.mark.slow
 def test_bound_where_the_formula_cancels():
     def density(p, y):
         r = 1 / p.alpha
@@ -37,6 +39,7 @@ def test_bound_where_the_formula_cancels():
     close(fit.log_likelihood, -16.998195, 5e-8)
 
 
+@pytest.mark.slow
 def test_quasi_separation():
     model = ex.Model(lambda p, d: bernoulli(d.y, p.b0 + p.b1 * d.x), reals("b0", "b1"))
     data = {"x": [0, 0, 0, 0, 0, 1, 1, 1], "y": [0, 0, 0, 1, 1, 1, 1, 1]}
@@ -46,6 +49,7 @@ def test_quasi_separation():
     close(fit.params.b0, -0.40546511)
 
 
+@pytest.mark.slow
 def test_unbounded_density():
     model = ex.Model(
         lambda p, y: stats.norm.logpdf(y, p.t) + stats.norm.logpdf(p.t, p.mu, p.tau),
@@ -63,6 +67,7 @@ def test_unbounded_density_with_the_latent_values_integrated_out():
     close([*fit.params.values(), *fit.errors], [0.4, 0.91214034, 0.60530984, 0.63513172])
 
 
+@pytest.mark.slow
 def test_not_identified():
     model = ex.Model(
         lambda p, d: poisson(d.y, p.b0 + p.b1 * d.g + p.b2 * d.g), reals("b0", "b1", "b2")
@@ -74,6 +79,7 @@ def test_not_identified():
     close([fit.params.b0, fit.stderr.b0], [1.0986123, 0.28867513])
 
 
+@pytest.mark.slow
 def test_badly_scaled_but_identified():
     model = ex.Model(lambda p, d: poisson(d.y, p.b0 + p.b1 * (20000 + 10 * d.g)), reals("b0", "b1"))
     fit = ex.mle(model, COUNTS)
@@ -90,6 +96,7 @@ def test_saddle():
     close([*fit.errors, fit.log_likelihood], [0.58225259, 0.58225259, -10.384353])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [5, 1])
 def test_support_depends_on_the_parameter(start):
     model = ex.Model(lambda p, y: dist.Uniform(0, p.theta), {"theta": ex.Positive()}, observed=True)
@@ -149,6 +156,7 @@ def test_wrong_derivative_at_one_point():
     close([fit.params.b, fit.stderr.b], [0, 1], atol=1e-8)
 
 
+@pytest.mark.slow
 def test_infinity_from_underflow():
     y, start = [10.02, 10.05, 10.11, 10.16, 10.21, 10.03], {"m": ex.Real(init=10)}
     stable = ex.Model(lambda p, y: stats.norm.logpdf(y, p.m) - stats.norm.logsf(10, p.m), start)
@@ -172,6 +180,7 @@ def test_no_second_derivative():
     assert "finite differences" in fit.message
 
 
+@pytest.mark.slow
 def test_finite_value_with_a_nan_derivative():
     def density(p, d):
         u = (d.x / p.K) ** p.h
@@ -239,6 +248,7 @@ def test_zero_times_log_zero():
     close([*fit.params.values(), *fit.errors], [*expected.params, *expected.bse])
 
 
+@pytest.mark.slow
 def test_a_component_that_never_reached_the_data():
     def density(p, y):
         return jnp.log(p.w * stats.norm.pdf(y, p.a, p.s) + (1 - p.w) * stats.norm.pdf(y, p.b, p.s))

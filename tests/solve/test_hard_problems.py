@@ -4,6 +4,7 @@ import pytest
 import estimax as ex
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::estimax.FitWarning")
 @pytest.mark.parametrize("problem", hard_problems.problems(), ids=lambda problem: problem.name)
 def test_right_and_rightly_named(problem):

@@ -26,6 +26,7 @@ def varied(rng):
     yield Status.NO_FINITE_OPTIMUM, x, 1 + 2 * x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_units_order_constants_and_batching_change_nothing(seed):
     rng = np.random.default_rng(seed)
@@ -73,6 +74,7 @@ ORDINARY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ORDINARY)
 def test_few_false_alarms_and_honest_intervals(name):
     model, truth, simulate = ORDINARY[name]

@@ -46,6 +46,7 @@ def test_a_null_on_a_bound_halves_the_p_value():
     assert ex.lr_test(fit, {"mu": 0.1}).method == "chi2"
 
 
+@pytest.mark.slow
 def test_an_unidentified_null_is_simulated():
     # An amplitude and a phase span a plane, so the exact null is chi-squared with two df, though
     # only one parameter is fixed.

@@ -46,6 +46,7 @@ def test_clusters_blocks_and_weights_have_their_exact_variances():
     close(found.acceleration, scipy.stats.skew(long) / 60)
 
 
+@pytest.mark.slow
 def test_failed_replicates_are_counted():
     fit = ex.mle(LOG_RATE, [0, 0, 0, 2])
     with pytest.warns(ex.FitWarning, match="NO_FINITE_OPTIMUM"):

@@ -64,6 +64,7 @@ def test_the_first_observation_is_unbiased_but_inefficient_and_inconsistent():
     assert "first" in str(found)
 
 
+@pytest.mark.slow
 def test_a_prior_trades_bias_for_variance_and_profiles_cover():
     model = NORMAL.replace(priors={"mu": dist.Normal(0, 1)})
     found = ex.study(model, TRUTH, n=4, fixed=["s"], estimators=["mle", "map"], interval="profile")

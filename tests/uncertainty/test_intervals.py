@@ -111,6 +111,7 @@ def test_wald_pickled_fixed_and_batched():
     close(found, [normal_profile(ys[0])[1], normal_profile(ys[1])[1], [np.nan] * 2])
 
 
+@pytest.mark.slow
 def test_an_interval_is_one_sided_at_a_bound():
     model = ex.Model(lambda p, y: stats.norm.logpdf(y, p.mu), {"mu": ex.Positive()})
     y = np.array([-0.9, 0.4, -0.6, 0.1, -0.5, 0.3])
@@ -124,6 +125,7 @@ def test_an_interval_is_one_sided_at_a_bound():
     close(ex.interval(inside, lambda p: 1 + p.mu), [1, 1.3 + Z / np.sqrt(6)])
 
 
+@pytest.mark.slow
 def test_an_interval_is_open_where_the_likelihood_never_drops():
     model = ex.Model(lambda p, y: bernoulli(y, p.b), reals("b"))
     fit = flagged(ex.Status.NO_FINITE_OPTIMUM, model, np.ones(5))
@@ -133,6 +135,7 @@ def test_an_interval_is_open_where_the_likelihood_never_drops():
     close(ex.interval(ex.mle(saturating, np.full(25, 0.8)), "t"), [low / (1 - low), np.inf])
 
 
+@pytest.mark.slow
 def test_a_kinked_likelihood_has_a_profile():
     model = ex.Model(lambda p, y: -jnp.abs(y - p.m), reals("m"))
     fit = flagged(ex.Status.NOT_SMOOTH, model, [0.0, 1, 2, 4, 9])
