@@ -1,6 +1,6 @@
 """What each stand-in and compiler option gains, when it alone is taken away.
 
-Each is timed on the batch that has the most use for it. One that gains under 1.3 times is deleted.
+Each is timed on a batch that has much use for it.
 """
 
 import warnings
