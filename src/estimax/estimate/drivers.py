@@ -91,14 +91,11 @@ def _hard(task: Task, found: Optimum) -> np.ndarray:
     is_bare = (
         signature.target == "likelihood" and not any(signature.fixed) and not task.request.weighting
     )
-    for i in (
-        np.flatnonzero(found.reason == Reason.UNDECIDED).tolist()
-        if is_unbounded and is_bare
-        else ()
-    ):
-        outcome = (task.member(i) if task.count else task).inputs()[task.model.outcome or ""]
-        if is_unbounded and outcome.ndim == 2 and is_unbounded(np.asarray(outcome)):
-            found.reason[i], found.log_likelihood[i] = Reason.UNBOUNDED, np.nan
+    if is_unbounded and is_bare:
+        for i in np.flatnonzero(found.reason == Reason.UNDECIDED).tolist():
+            outcome = (task.member(i) if task.count else task).inputs()[task.model.outcome or ""]
+            if outcome.ndim == 2 and is_unbounded(np.asarray(outcome)):
+                found.reason[i], found.log_likelihood[i] = Reason.UNBOUNDED, np.nan
     # An impossible row is the commonest fault, and is named far sooner without the careful solver.
     is_suspect = (
         task.count is None
