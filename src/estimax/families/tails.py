@@ -40,7 +40,8 @@ def log_sum(logs: list[Array]) -> Array:
 def span(low: End, high: End, discrete: bool) -> constraints.Constraint:
     """The support from `low` to `high`, in the narrowest of NumPyro's terms."""
     below, above = (
-        isinstance(end, jax.core.Tracer) or np.isfinite(end).any() for end in (low, high)
+        isinstance(end, jax.core.Tracer) or np.isfinite(np.asarray(end)).any()
+        for end in (low, high)
     )
     if discrete:
         whole = constraints.integer_interval(low, high)

@@ -169,8 +169,8 @@ def held(task: Task, fit: Fit, fixed: Fixed) -> Task:
     """A fit's likelihood, with more of its parameters fixed."""
     given, known, entries = fit.optimum.estimate, fit.metadata.is_fixed.copy(), fit.metadata.entries
     if isinstance(fixed, Mapping):
-        values = assign(task.objective.space.kinds, entries, {"fixed": fixed}, task.count)[0]
-        given = array_module(given).where(np.isnan(values), given, values)
+        values, held = assign(task.objective.space.kinds, entries, {"fixed": fixed}, task.count)
+        given = array_module(given).where(held, values, given)
     for label in [fixed] if isinstance(fixed, str) else fixed or ():
         known[entries.locate(label)[1]] = True
     return task.changed(given, target="likelihood", fixed=known.tobytes())

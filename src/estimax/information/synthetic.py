@@ -110,8 +110,8 @@ def _fitted_design(fit: Fit, params: Mapping[str, Data] | None, data: Data, n: i
     if data is not None or fit.source.fetch is None:
         return design(fit.model, params, data, n, labels=fit.source.labels)[0]
     entries = fit.metadata.entries
-    given = assign(vars(fit.model.params), entries, {"params": params})[0]
-    task = fit.task().changed(np.where(np.isnan(given), fit.optimum.estimate, given))
+    given, is_given = assign(vars(fit.model.params), entries, {"params": params})
+    task = fit.task().changed(np.where(is_given, given, fit.optimum.estimate))
     if task.request.weighting == "frequency":
         return unfolded(task, n)
     return task if n is None else resized(task, n)

@@ -54,7 +54,7 @@ def contour(
         names = ("profile: " + ", ".join(f"{each:.0%}" for each in levels), "quadratic")
         labels = (None, None) if number else names
         ax.plot(*np.vstack([found.points, found.points[:1]]).T, color=MAIN, label=labels[0])
-        if np.isfinite(cov).all():
+        if np.isfinite(np.asarray(cov)).all():
             circle = np.sqrt(-2 * np.log1p(-level)) * np.stack([np.cos(angles), np.sin(angles)])
             ellipse = found.estimate[:, None] + np.linalg.cholesky(cov) @ circle
             ax.plot(*ellipse, "--", color=SECOND, label=labels[1])

@@ -25,7 +25,7 @@ def ends_reached(surface: Surface, origin: Array, x: Array) -> Reached:
     if not surface.ends.logarithmic.any():
         return Reached(jnp.zeros_like(x), jnp.zeros(()))
     side = jnp.where(x == origin, jnp.sign(x), jnp.sign(x - origin))
-    far = surface.ends.logarithmic & ((jnp.abs(x - origin) > 3) | (jnp.abs(x) > 8))
+    far = ((jnp.abs(x - origin) > 3) | (jnp.abs(x) > 8)) & surface.ends.logarithmic
     value, slope = surface.lines(x, jnp.diag(side), -np.concatenate([_HAIRS, _BACK]), far)
     hairs = len(_HAIRS)
     scatter = jnp.ptp(value[:, :hairs], axis=1) - 4 * coarseness(value[:, 0])

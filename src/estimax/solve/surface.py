@@ -78,8 +78,8 @@ def scatter(x: Array, ends: Ends, count: int = 256) -> Array:
     """Points around `x` at every scale, each differing from it in some of its coordinates."""
     rng = np.random.default_rng(0)
     shape = (count, len(ends.logarithmic))
-    magnitude = 10 ** np.interp(np.linspace(0, 1, count), [0, 0.1, 0.7, 1], [-3, -1, 4, 13])
-    magnitude = magnitude[:, None]
+    powers = np.interp(np.linspace(0, 1, count), [0, 0.1, 0.7, 1], [-3, -1, 4, 13])
+    magnitude = 10 ** powers[:, None]
     moved = rng.random(shape) < rng.choice([0.5, 1.0], (count, 1))
     offset = rng.normal(size=shape) * np.where(ends.logarithmic, np.log1p(magnitude), magnitude)
     kept = np.where(moved, rng.choice([1.0, 1.0, 0.0, 1e-3], (count, 1)), 1)

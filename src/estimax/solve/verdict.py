@@ -54,7 +54,7 @@ def judge(surface: Surface, origin: Array, x: Array, findings: Findings) -> Solu
     levelled = stationary & (asymptote | jnp.any(seen.one_sided))
     open_ended = jnp.where(asymptote, moved_by(unsound), moved_by(seen.one_sided))
     # A spike, or a shape so extreme that rounding stops the climb short of infinity.
-    ran = ends.logarithmic & (side == 0) & (travel > 15)
+    ran = (side == 0) & (travel > 15) & ends.logarithmic
     drowned = ~stationary & ~verified & jnp.any(ran & (local.stiffness > 1e9))
     resolved = jnp.where(local.rounding < 1e-3, travel, 0)
     ran = jnp.where(jnp.any(ran), ran, resolved == jnp.max(resolved))

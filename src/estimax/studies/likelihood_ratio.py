@@ -158,7 +158,7 @@ def _same_model(fit: Fit, null: Fit) -> bool:
 
 def _is_singular(task: Task, at: Numbers) -> bool:
     """Whether the full model, at the null, has a direction in which no observation's term moves."""
-    matrix = map_members(task, _sensitivity, (at,), purpose="often")
+    matrix = np.asarray(map_members(task, _sensitivity, (at,), purpose="often"))
     if not np.isfinite(matrix).all():
         return False
     sizes = np.sqrt(np.abs(matrix.diagonal()))

@@ -148,7 +148,7 @@ def contour(
     check_level(level)
     task, wanted = _one(fit, of, 2, "ex.contour", model, data)
     local = linearised(fit, wanted)
-    cov = local.cov()
+    cov = np.asarray(local.cov())
     if not np.isfinite(cov).all():
         low, high, _ = limits(fit, task, wanted, 1.0)
         cov = np.diag((high - low) ** 2 / 4)

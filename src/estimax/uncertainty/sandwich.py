@@ -70,7 +70,7 @@ def robust(
     sandwich = _Sandwich(lags or 0, corrected)
     cov = None if is_traced() else map_members(task, sandwich, (fit.optimum.x,), (codes,))
     # Repairing NaN derivatives costs more, so it is left until needed, unless a trace hides that.
-    if cov is None or np.any(np.isnan(cov) & ~np.isnan(fit.cov)):
+    if cov is None or np.any((cov != cov) & (fit.cov == fit.cov)):
         cov = map_members(task.changed(repair=True), sandwich, (fit.optimum.x,), (codes,))
     xp = array_module(cov)
     cov = xp.where(xp.isnan(fit.cov), np.nan, cov)
