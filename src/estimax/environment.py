@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -9,6 +10,7 @@ from contextvars import ContextVar, copy_context
 from typing import Protocol
 
 import jax
+from jax._src.xla_bridge import backends_are_initialized
 from jax.extend.core import get_opaque_trace_state
 
 
@@ -46,6 +48,24 @@ _SUSPENDED: ContextVar[Values | None] = ContextVar("suspended", default=None)
 
 with ThreadPoolExecutor() as _thread:  # on which nothing is being traced, wherever we are imported
     _EAGER = _thread.submit(get_opaque_trace_state).result()
+
+
+class _Fork:
+    """Whether this process is a fork of one in which JAX was running."""
+
+    had_started = is_stranded = False
+
+    @classmethod
+    def before(cls) -> None:
+        cls.had_started = backends_are_initialized()  # it takes a lock, so the child must not ask
+
+    @classmethod
+    def in_child(cls) -> None:
+        cls.is_stranded = cls.had_started
+
+
+if sys.platform != "win32":
+    os.register_at_fork(before=_Fork.before, after_in_child=_Fork.in_child)
 
 
 def is_traced() -> bool:
@@ -92,10 +112,16 @@ def is_plain() -> bool:
 
 
 def lenient[**P, T](function: Callable[P, T]) -> Callable[P, T]:
-    """Suspend the caller's strict settings while our own `function` runs."""
+    """For every way into estimax: suspends the caller's strict settings while `function` runs."""
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        if _Fork.is_stranded:
+            raise RuntimeError(
+                "This process was forked after JAX had started, whose threads do not survive a "
+                'fork, so it would hang. Use multiprocessing.get_context("spawn") or "forkserver". '
+                "For many data sets, batch=True uses every core already."
+            )
         strict = {each: each.value for each, value in _LENIENT.items() if each.value != value}
         if not strict:
             return function(*args, **kwargs)

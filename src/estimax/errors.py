@@ -21,6 +21,10 @@ class ModelError(ValueError):
     """The model, or what was asked of it, is at fault."""
 
 
+class DifferentDataError(DataError, ModelError):
+    """Results that are to be compared do not explain the same observations."""
+
+
 class FitWarning(UserWarning):
     """A result is not `ok`. Its `message` says why."""
 

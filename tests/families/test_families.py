@@ -15,8 +15,10 @@ from support import close, flagged
 
 import estimax as ex
 from estimax import families as fam
-from estimax.families import densities, tails
+from estimax.families import densities
+from estimax.model.gamma import log_rising
 from estimax.model.namespace import Namespace
+from estimax.model.tails import log_tails
 
 
 class Case(NamedTuple):
@@ -150,7 +152,7 @@ def test_tails_match_scipy_far_from_the_centre(case):
     frozen = case.frozen(*case.truth.values())
     x = np.r_[frozen.ppf([1e-12, 0.2, 0.5001]), frozen.isf(1e-12), -1e3, np.inf]
     p = Namespace(case.truth)
-    lower, upper = jax.jit(lambda p, x: tails.log_tails(case.model.log_density(p, x), x))(p, x)
+    lower, upper = jax.jit(lambda p, x: log_tails(case.model.log_density(p, x), x))(p, x)
     with np.errstate(divide="ignore"):
         close(lower, frozen.logcdf(x), 1e-8, 1e-11)
         close(upper, frozen.logsf(x), 1e-8, 1e-11)
@@ -199,7 +201,7 @@ def test_negative_binomial_becomes_the_poisson_at_its_bound():
 @pytest.mark.parametrize("alpha", [0.0, 1e-14, 1e-6, 0.02, 3.0, 1e6])
 def test_log_rising_matches_its_product(alpha):
     expected = np.r_[0, np.cumsum(np.log1p(alpha * np.arange(60)))]
-    close(densities.log_rising(np.arange(61.0), alpha), expected, 1e-12, 1e-12)
+    close(log_rising(np.arange(61.0), alpha), expected, 1e-12, 1e-12)
 
 
 @pytest.mark.parametrize("xi", [-0.3, 0.0, 1e-9, 0.4])

@@ -13,6 +13,7 @@ from estimax.data import columns
 from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, check_choice
 from estimax.model.namespace import Namespace
+from estimax.results.observations import Observations, checksum
 from estimax.results.table import Table, Tabular
 from estimax.types import Data
 
@@ -140,6 +141,11 @@ class Conjugate(Tabular):
     _belief: _Belief
     log_evidence: float = 0.0
     n_obs: int = 0
+    _checksum: float = 0.0
+
+    @property
+    def observations(self) -> Observations:
+        return Observations(self.n_obs, {columns.ARRAY: self._checksum})
 
     @property
     def posterior(self) -> Namespace:
@@ -153,9 +159,8 @@ class Conjugate(Tabular):
 
     def update(self, data: Data) -> Conjugate:
         """The posterior after these observations too."""
-        column = columns.read(columns.ARRAY, data)
-        if column.text:  # codes by sorted label would change their meaning between updates
-            raise columns.refuse_text(columns.ARRAY, column)
+        # Codes for labels would change their meaning between updates, so only numbers will do.
+        column = columns.as_numbers(columns.ARRAY, columns.read(columns.ARRAY, data))
         y = np.atleast_1d(np.asarray(column.values, float))
         if y.ndim != 1:
             raise DataError(f"The data must be one column of observations, not of shape {y.shape}.")
@@ -168,7 +173,9 @@ class Conjugate(Tabular):
             return self
         belief, gained = self._belief.after(y)
         log_evidence = self.log_evidence + float(gained)
-        return Conjugate(self.family, belief, log_evidence, self.n_obs + len(y))
+        return Conjugate(
+            self.family, belief, log_evidence, self.n_obs + len(y), self._checksum + checksum(y)
+        )
 
     def table(self) -> Table:
         rows = []

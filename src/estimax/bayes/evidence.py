@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Protocol
 
 import jax
@@ -21,6 +22,7 @@ from estimax.model.parameters import Interval, Simplex
 from estimax.model.task import Task
 from estimax.parallel.kernels import kernel_for
 from estimax.results.diagnostics import effective_size
+from estimax.results.observations import Observations, require_same_data
 from estimax.results.posterior import Posterior
 from estimax.results.table import Cells, Table, Tabular, digits_for
 from estimax.simulate.seeds import Seed, as_generator
@@ -42,6 +44,7 @@ class Evidence(Tabular):
     log_evidence: float
     error: float
     method: str
+    observations: Observations | None = None
 
     def table(self) -> Table:
         row = {"method": self.method, "log evidence": self.log_evidence, "error": self.error}
@@ -106,7 +109,7 @@ def evidence(
         if not peaked:
             raise ModelError('This posterior has no well-defined mode. Use method="bridge".')
         value = float(_density(task, x[None])[0] + _log_volume(root) + constant)
-        return Evidence(value, math.nan, method)
+        return Evidence(value, math.nan, method, Observations.of(task))
     if posterior.method != "NUTS":
         raise ModelError('Bridge sampling needs draws from ex.sample. Or pass method="laplace".')
     value, error = _bridge(task, posterior, as_generator(seed))
@@ -114,7 +117,7 @@ def evidence(
         warn(f"The evidence is no better than the posterior behind it. {posterior.message}")
     elif not error < _MOST_ERROR:
         warn(f"The log evidence is uncertain by at least {error:.2g}. Sample with more draws=.")
-    return Evidence(value + constant, error, method)
+    return Evidence(value + constant, error, method, Observations.of(task))
 
 
 @lenient
@@ -123,6 +126,7 @@ def bayes_factors(
     *,
     prior: Sequence[float] | None = None,
     seed: Seed = 0,
+    check: bool = True,
 ) -> BayesFactors:
     """Bayes factors and posterior probabilities of models of the same data.
 
@@ -130,12 +134,12 @@ def bayes_factors(
         models: Maps names to posteriors, or to results that have a `log_evidence`.
         prior: The models' prior probabilities, in order. They are equal by default.
         seed: For bridge sampling.
+        check: Whether to refuse results whose data differ, as for `compare`.
     """
     if not isinstance(models, Mapping) or len(models) < 2:
         raise ModelError('Give at least two models by name, as in {"null": a, "full": b}.')
-    tasks = [m.task() for m in models.values() if isinstance(m, Posterior)]
-    if not all(_same_data(tasks[0], task) for task in tasks[1:]):
-        raise ModelError("These posteriors come from different data, so they cannot be compared.")
+    for one, other in combinations(models.values(), 2):
+        require_same_data(one, other, check)
     found = [m if hasattr(m, "log_evidence") else evidence(m, seed=seed) for m in models.values()]
     logs, errors = np.array([(each.log_evidence, getattr(each, "error", 0.0)) for each in found]).T
     weighted = logs + log_probabilities(prior, (len(logs),))
@@ -150,14 +154,6 @@ def log_probabilities(weights: npt.ArrayLike | None, shape: tuple[int, ...]) -> 
         raise ModelError(f"prior must hold non-negative probabilities, in the shape {shape}.")
     with np.errstate(divide="ignore"):
         return np.log(weights / weights.sum())
-
-
-def _same_data(first: Task, second: Task) -> bool:
-    a, b = first.objective, second.objective
-    common = a.shapes.keys() & b.shapes.keys() & {first.model.observed or "<array>", "y"}
-    return a.n_terms == b.n_terms and all(
-        np.array_equal(first.arrays[n], second.arrays[n]) for n in common
-    )
 
 
 def _flat_priors(objective: Objective) -> float:

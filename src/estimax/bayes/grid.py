@@ -23,6 +23,7 @@ from estimax.model.space import assign
 from estimax.model.task import Request, Weights
 from estimax.parallel.chunks import in_chunks
 from estimax.parallel.kernels import kernel_for
+from estimax.results.observations import Observations
 from estimax.results.table import Table, Tabular, digits_for
 from estimax.types import Data
 
@@ -52,6 +53,7 @@ class GridPosterior(Tabular):
     mean: Namespace
     sd: Namespace
     mode: Namespace
+    observations: Observations
     _summary: Table
 
     def table(self) -> Table:
@@ -106,7 +108,7 @@ def grid_posterior(
     )
     *densities, usable = zip(*pieces, strict=True)
     if not usable[0]:
-        raise diagnose.bad_values(task.objective, task.arrays, task.kept)
+        raise diagnose.bad_values(task)
     log_likelihood, log_prior = (
         np.concatenate(each)[: len(points)].reshape(shape) for each in densities
     )
@@ -133,7 +135,16 @@ def grid_posterior(
     table = Table(f"Posterior over {len(points):,} points", columns, notes, digits_for(mean, sd))
     named, mean, sd, mode = map(space.entries.split, (points.reshape(*shape, -1), mean, sd, mode))
     return GridPosterior(
-        named, np.exp(log_prior), log_likelihood, probability, log_evidence, mean, sd, mode, table
+        named,
+        np.exp(log_prior),
+        log_likelihood,
+        probability,
+        log_evidence,
+        mean,
+        sd,
+        mode,
+        Observations.of(task),
+        table,
     )
 
 
@@ -162,6 +173,8 @@ def _listed(hypotheses: Sequence[Values]) -> tuple[dict[str, np.ndarray], np.nda
 def _densities(objective: Objective, inputs: Inputs, points: jax.Array) -> tuple[jax.Array, ...]:
     def one(point: jax.Array) -> tuple[jax.Array, jax.Array]:
         p = objective.space.entries.split(point)
-        return objective.log_likelihood(p, inputs), jnp.asarray(objective.model.prior.log_prob(p))
+        with objective.model.running():
+            log_prior = jnp.asarray(objective.model.prior.log_prob(p))
+        return objective.log_likelihood(p, inputs), log_prior
 
     return *objective.map(one, points), objective.usable(objective.start(inputs), inputs)

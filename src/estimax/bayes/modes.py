@@ -54,7 +54,7 @@ def find_modes(task: Task) -> Modes:
     modes = guarded(lambda: _search(task), holds)
     if task.count is None and not np.isfinite(modes.value[0]):
         blame = diagnose.bad_values if np.isnan(modes.x[0, 0]).any() else diagnose.impossible
-        raise blame(task.objective, task.arrays, task.kept)
+        raise blame(task)
     return modes
 
 

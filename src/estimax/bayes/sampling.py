@@ -9,6 +9,7 @@ import numpy as np
 
 from estimax.bayes import metric as metrics
 from estimax.bayes import nuts
+from estimax.bayes.ends import unreached
 from estimax.bayes.modes import MOST_DENSE, Modes, find_modes, heaviest, missed_mode
 from estimax.bayes.warmup import Chains, Controls
 from estimax.data.arrays import padded
@@ -130,6 +131,11 @@ def posterior_task(model: Model, data: Any, request: Request, draws: int) -> Tas
 
 def conclude(task: Task, samples: np.ndarray, stats: Any, checks: Checks, method: str) -> Posterior:
     """From arrays that have a leading axis of members, even for one data set."""
+    endless, missed = unreached(task, samples)
+    flags = Trouble.IMPROPER * endless | Trouble.MISSED_END * missed
+    checks = checks._replace(
+        trouble=checks.trouble | np.bitwise_or.reduce(flags, axis=1), unreached=flags
+    )
     if task.count is None:
         samples, stats, checks = jax.tree.map(lambda array: array[0], (samples, stats, checks))
     posterior = Posterior(samples, stats, checks, method, Metadata.of(task), Source.of(task))

@@ -11,11 +11,12 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions import Distribution, constraints
 from numpyro.infer import init_to_feasible
+from numpyro.primitives import Messenger
 
 from estimax.data import columns
 from estimax.environment import lenient
 from estimax.errors import DataError, ModelError
-from estimax.model.distributions import log_prob, unwrapped
+from estimax.model.distributions import log_prob, unmasked, unwrapped
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace, Values
 from estimax.model.parameters import Correlation, Covariance, Ordered, Parameter, Real, Simplex
@@ -33,8 +34,29 @@ _STRUCTURED: dict[type, Callable[..., Parameter]] = {
 }
 
 
+class _WholePlates(Messenger):
+    """A subsample is for stochastic methods. Here one would stand for all the rows."""
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "plate":
+            size = msg["args"][0]
+            msg.update(args=(size, None), value=jnp.arange(size))
+
+
 class _Wrapped(Model):
     constants: dict[str, Data]
+    observed_sites: Callable[[Namespace, Data], list[_Site]]
+
+    def counted(self, p: Namespace, view: Data) -> Array | None:
+        sites = self.observed_sites(p, view)
+        shapes = [jnp.shape(site["fn"].log_prob(site["value"])) for site in sites]
+        masks = [unmasked(site["fn"], shape) for site, shape in zip(sites, shapes, strict=True)]
+        if all(mask is None for mask in masks):
+            return None
+        pairs = zip(masks, shapes, strict=True)
+        return (
+            _joined([jnp.ones(shape[:1] or 1) if m is None else 1.0 * m for m, shape in pairs]) > 0
+        )
 
     def prepare(self, data: Data) -> Data:
         for name, value in self.constants.items():
@@ -66,12 +88,14 @@ def from_numpyro(function: Callable[..., object], data: Data) -> Model:
     plain = (int, float, str, type(None))
     constants = {name: raw for name, raw in raws.items() if isinstance(raw, plain)}
     names = [n for n in raws if n not in constants and not columns.is_table(raws[n])]
-    example = {name: np.asarray(columns.read(name, raws[name]).values) for name in names}
+    read = {name: columns.read(name, raws[name]) for name in names}
+    example = {n: np.asarray(c.values, int if c.labels else None) for n, c in read.items()}
     blanks = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in example.items()}
 
     def sites(p: Values, view: Data, **substitute: object) -> dict[str, _Site]:
         given = handlers.substitute(
-            handlers.seed(function, 0), **substitute or {"data": {name: p[name] for name in p}}
+            handlers.seed(_WholePlates(function), 0),
+            **substitute or {"data": {name: p[name] for name in p}},
         )
         args = (view,) if names == [columns.ARRAY] else ()
         kwargs = constants | ({} if args else {name: view[name] for name in names})
@@ -109,14 +133,17 @@ def from_numpyro(function: Callable[..., object], data: Data) -> Model:
     column = next((name for name in names if site["value"] is example[name]), None)
     column = column if len(seen) == 1 and site["scale"] is None else None
 
+    def observed_sites(p: Namespace, view: Data) -> list[_Site]:
+        return list(map(sites(p, view).__getitem__, seen))
+
     def log_density(p: Namespace, view: Data) -> Distribution | Array:
-        trace = sites(p, view)
-        return trace[seen[0]]["fn"] if column else _terms([trace[name] for name in seen])
+        found = observed_sites(p, view)
+        return found[0]["fn"] if column else _terms(found)
 
     priors = {name: partial(prior, name) for name in latent}
     kinds = Model(log_density, latent, priors=priors).prior.kinds
     model = _Wrapped(log_density, kinds, priors=priors, observed=column == columns.ARRAY or column)
-    vars(model)["constants"] = constants
+    vars(model).update(constants=constants, observed_sites=observed_sites)
     return model
 
 
@@ -135,10 +162,14 @@ def _kind(name: str, site: _Site) -> Parameter:
 
 
 def _terms(sites: list[_Site]) -> Array:
-    """Sites of one length are taken to describe the same rows. Otherwise they follow each other."""
     parts = []
     for site in sites:
         scale = 1 if site["scale"] is None else site["scale"]
         terms = jnp.atleast_1d(scale * log_prob(site["fn"], site["value"]))
         parts.append(terms.reshape(len(terms), -1).sum(axis=1))
+    return _joined(parts)
+
+
+def _joined(parts: list[Array]) -> Array:
+    """Sites of one length are taken to describe the same rows. Otherwise they follow each other."""
     return sum(parts[1:], parts[0]) if len(set(map(len, parts))) == 1 else jnp.concatenate(parts)

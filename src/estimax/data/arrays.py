@@ -58,7 +58,11 @@ class Picked:
         return (len(self.rows), *self.values.shape[1:])
 
     def __getitem__(self, index: slice | np.ndarray) -> Numbers:
-        return pick(self.values, self.rows[index])
+        return pick(self.values, self.sources(index))
+
+    def sources(self, index: slice | np.ndarray) -> np.ndarray:
+        """The rows of `values` that lie behind these."""
+        return self.rows[index]
 
 
 @dataclass(frozen=True)
@@ -87,5 +91,9 @@ class Ragged:
 
     def run(self, member: int) -> np.ndarray:
         """One member's rows, without padding."""
-        index = self.starts[member] + np.arange(self.lengths[member])
-        return self.values[index if self.rows is None else self.rows[index]]
+        return self.values[self.sources(np.array([member]))]
+
+    def sources(self, members: np.ndarray) -> np.ndarray:
+        """The rows of `values` that lie behind these members."""
+        index = np.concatenate([self.starts[i] + np.arange(self.lengths[i]) for i in members])
+        return index if self.rows is None else self.rows[index]

@@ -1,24 +1,23 @@
 """Data as people hold it, turned into arrays of numbers one column at a time."""
 
 import re
-import unicodedata
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from estimax.data import levels
 from estimax.data.distinct import distinct
-from estimax.errors import DataError, listed, unknown
+from estimax.data.index import in_one_order
+from estimax.data.levels import InOrder, Labels
+from estimax.errors import DataError, listed
 from estimax.types import Data, Numbers, Sliceable
 
 ARRAY = "<array>"  # the name of data that is one bare array
 SEPARATOR = "\x1f"  # between the keys of nested mappings
-
-type Labels = tuple[Hashable, ...]
-"""What the codes 0, 1, ... of a categorical column stand for."""
 
 
 class Column(NamedTuple):
@@ -27,22 +26,7 @@ class Column(NamedTuple):
     values: Sliceable
     labels: Labels | None = None
     text: bool = False  # whether the labels were plain text rather than declared categories
-
-
-class Reordered(tuple[Hashable, ...]):
-    """Sorted labels, of a column whose categories were `declared` to have another order."""
-
-    declared: Labels
-
-
-def refuse_reordered(name: str, labels: Labels | None) -> None:
-    """Where the order of the codes may matter, refuse one that contradicts the declared order."""
-    if isinstance(labels, Reordered):
-        raise DataError(
-            f"The categories of {describe(name)} are ordered as {listed(labels.declared)}, but "
-            f"codes follow the sorted labels: {listed(labels)}. Pass the codes that you mean, as "
-            "from .cat.codes in pandas or .to_physical() in Polars."
-        )
+    parts: Mapping[str, Labels | None] | None = None  # of a table read as a matrix, by heading
 
 
 def describe(name: str) -> str:
@@ -64,8 +48,8 @@ def split(data: Data) -> dict[str, Data]:
     if isinstance(data, Mapping):
         return {
             str(key) if name == ARRAY else f"{key}{SEPARATOR}{name}": column
-            for key in data
-            for name, column in split(data[key]).items()
+            for key, value in in_one_order(data).items()
+            for name, column in split(value).items()
         }
     try:
         table = nw.from_native(data, pass_through=True)
@@ -94,131 +78,88 @@ def length(raw: Data) -> int | None:
     return len(raw) if has_rows and not isinstance(raw, str) else None
 
 
+def holder(raw: Data) -> Data:
+    """The user's own object that a column comes from."""
+    raw = raw.table if isinstance(raw, _InTable) else raw
+    return raw.to_native() if is_table(raw) else raw
+
+
 def read(name: str, raw: Data) -> Column:
     if isinstance(raw, Column):
         return raw
     if is_table(raw):
-        parts = {str(key): _from_series(str(key), raw.get_column(key)) for key in raw.columns}
-        for key, part in parts.items():
-            if part.text:
-                raise refuse_text(key, part)
-        return Column(np.column_stack([part.values for part in parts.values()]))
+        parts = {str(key): _InTable(raw, key) for key in raw.columns}
+        return side_by_side({key: as_quantity(key, read(key, parts[key])) for key in parts})
     if isinstance(raw, np.ma.MaskedArray):
         column = read(name, raw.data)
         return column._replace(values=np.where(np.ma.getmaskarray(raw), np.nan, column.values))
-    if isinstance(raw, jax.Array):
+    if isinstance(raw, np.ndarray | jax.Array):
         return _from_array(name, raw)
-    if not isinstance(raw, np.ndarray):
-        if isinstance(raw, _InTable):
-            return _from_series(name, raw.table.get_column(raw.name))
-        series = nw.from_native(raw, series_only=True, pass_through=True)
-        if isinstance(series, nw.Series):
-            return _from_series(name, series)
-        if not (isinstance(getattr(raw, "dtype", None), np.dtype) and getattr(raw, "shape", None)):
-            raw = _as_array(name, raw)
-    return _from_array(name, raw)
+    if (series := _as_series(raw)) is not None:
+        return _from_series(name, series)
+    is_array = isinstance(getattr(raw, "dtype", None), np.dtype) and getattr(raw, "shape", None)
+    return _from_array(name, raw if is_array else _as_array(name, raw))
 
 
-def read_all(
-    raws: Mapping[str, Data], types: Mapping[str, type], labels: Mapping[str, Labels] | None = None
-) -> dict[str, Column]:
-    """The columns named in `types`. Text is accepted only where the model needs an index."""
-    for name in types:
-        if name not in raws:
-            raise unknown("column", name, raws)
-    found = {name: read(name, raws[name]) for name in types}
-    if sum(type(raws[name]) is not np.ndarray for name in types) > 1:  # arrays have no index
-        check_aligned({name: raws[name] for name in types})
-    for name, column in found.items():
-        if column.labels is not None and types[name] is not int:
-            column = found[name] = _as_quantity(name, column)
-        if labels and name in labels:
-            found[name] = recode(name, column, labels[name])
-    return found
+def side_by_side(parts: Mapping[str, Column]) -> Column:
+    values = np.column_stack([part.values for part in parts.values()])
+    return Column(values, parts={heading: part.labels for heading, part in parts.items()})
 
 
-def _as_quantity(name: str, column: Column) -> Column:
-    """A labelled column that the model does arithmetic on. Categories that are numbers count as
-    those numbers, and declared categories that are words as their codes."""
-    labels = column.labels or ()
-    numbers = [number for label in labels if (number := _number(label)) is not None]
-    if len(numbers) == len(labels):
-        gaps = np.isnan(column.values)
-        codes = np.where(gaps, 0, column.values).astype(int)
-        return Column(np.where(gaps, np.nan, np.take(numbers, codes)))
-    if column.text or any(re.fullmatch(r"[-+]?[\d. ]+,\d+", str(label)) for label in labels):
+def as_quantity(name: str, column: Column) -> Column:
+    """For arithmetic, in which declared categories that are words count as their codes."""
+    has_commas = any(re.fullmatch(r"[-+]?[\d. ]+,\d+", str(each)) for each in column.labels or ())
+    is_coded = levels.are_words(column.labels) and not (column.text or has_commas)
+    return column if is_coded else as_numbers(name, column)
+
+
+def as_numbers(name: str, column: Column) -> Column:
+    """Categories that are numbers, as those numbers."""
+    if column.labels is None:
+        return column
+    if levels.are_words(column.labels):
         raise refuse_text(name, column)
-    refuse_reordered(name, labels)
-    return column
-
-
-def check_aligned(raws: Mapping[str, Data]) -> None:
-    """Series with the same index in different orders could be paired by position or by label."""
-    held = {name: raw.table if isinstance(raw, _InTable) else raw for name, raw in raws.items()}
-    natives: dict[str, Data] = {n: r.to_native() if is_table(r) else r for n, r in held.items()}
-    is_pandas = nw.dependencies.is_pandas_series, nw.dependencies.is_pandas_dataframe
-    series = {n: raw for n, raw in natives.items() if any(test(raw) for test in is_pandas)}
-    for name, other in zip(series, list(series)[1:], strict=False):
-        a, b = series[name].index, series[other].index
-        if len(a) == len(b) and not a.equals(b) and a.isin(b).all():
-            raise DataError(
-                f"The index of {describe(name)} is in a different order from that of "
-                f"{describe(other)}. Put them in one data frame to pair rows by label, or pass "
-                ".to_numpy() to pair them by position."
-            )
-
-
-def recode(name: str, column: Column, labels: Sequence[Hashable]) -> Column:
-    """`column` as codes for `labels`, which come from other data."""
-    if column.labels == tuple(labels):
-        return column._replace(labels=tuple(labels))
-    values = np.asarray(column.values, float)
-    gaps = np.isnan(values)
-    present, codes = distinct(values[~gaps] if column.labels is None else values[~gaps].astype(int))
-    own = present.tolist() if column.labels is None else [column.labels[int(i)] for i in present]
-    position = {label: i for i, label in enumerate(labels)}
-    if new := [label for label in own if label not in position]:
-        known = f"The fit knows {listed(map(repr, labels))}"
-        raise DataError(f"There are new labels in {describe(name)}: {listed(new)}. {known}.")
-    values = np.full(values.shape, np.nan)
-    values[~gaps] = np.array([position[label] for label in own], float)[codes]
-    return Column(values, tuple(labels), column.text)
+    gaps = np.isnan(column.values)
+    numbers = np.array([*map(levels.number, column.labels), np.nan], float)
+    return Column(numbers[np.where(gaps, -1, column.values).astype(int)])
 
 
 def groups(name: str, raw: Data, drop: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct values of a column in sorted order, and each row's position among them.
+    """The distinct values of a column in order, and each row's position among them. Unlike `read`,
+    it keeps identifiers exact, however large they are or whatever number they spell.
 
     With `drop`, a row that has no label gets the position -1.
     """
-    if isinstance(raw, _InTable):
-        raw = raw.table.get_column(raw.name)
-    elif nw.dependencies.is_into_series(raw):
-        raw = nw.from_native(raw, series_only=True)
-    places = labels = None
-    with suppress(TypeError):  # lists, which cannot be hashed
-        values, places = distinct(raw if isinstance(raw, nw.Series) else np.asarray(raw))
+    series, places, labels = _as_series(raw), None, None
+    if isinstance(raw, Column) or (series is not None and _is_categorical(series)):
+        column = read(name, raw)
+        (values, places), labels = distinct(np.asarray(column.values)), column.labels
+    else:
+        with suppress(TypeError):  # lists, which cannot be hashed
+            values, places = distinct(_as_labels(raw) if series is None else series)
     if places is None or places.ndim != 1:
         raise DataError(f"To group by {describe(name)}, it must have one value for each row.")
-    if values.dtype == object:
-        values, labels, _ = _coded(values, _present(values), text=True)
+    if values.dtype.kind in "OUT":
+        values, labels, *_ = _coded_text(name, values)
     if (gaps := values != values).any() and not drop:
         where = f"{describe(name)}, {rows_named(np.flatnonzero(gaps[places]))}"
         raise DataError(f"There are missing labels in {where}. Fill them in, or drop those rows.")
     ranks = np.full(len(values), -1)
     keys, ranks[~gaps] = np.unique(values[~gaps], return_inverse=True)
-    return keys if labels is None else np.array(labels, object), ranks[places]
+    return keys if labels is None else np.fromiter(labels, object)[keys.astype(int)], ranks[places]
 
 
 def refuse_text(name: str, column: Column) -> DataError:
     assert column.labels is not None
-    wordy = [i for i, label in enumerate(column.labels) if _number(label) is None]
+    wordy = [i for i, label in enumerate(column.labels) if levels.number(label) is None]
     found = np.isin(column.values, wordy)
     rows = np.flatnonzero(np.atleast_1d(found).reshape(len(np.atleast_1d(found)), -1).any(axis=1))
     first = column.labels[int(np.asarray(column.values)[found].flat[0])]
     return DataError(
         f"There is text where the model needs numbers: {describe(name)} has {first!r} "
         f"({rows_named(rows)}). Convert it first: for a decimal comma, read the file with "
-        "decimal=','. Labels can be used as an index, as in p.effect[data.group]."
+        "decimal=','. Labels can be compared, as in data.arm == 'treated', or used as an index, as "
+        f"in p.effect[data.arm]. To count as ranks they need an order. {levels.ORDER_ADVICE}."
     )
 
 
@@ -233,10 +174,44 @@ def _as_array(name: str, raw: Data) -> Numbers:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in (raw if isinstance(raw, list) else ())):
         return jax.numpy.asarray(raw)
     try:
-        return np.asarray(raw)
+        found = np.asarray(raw)
+        return np.array(raw, object) if found.dtype.kind == "U" else found  # to keep any NaN a gap
     except ValueError:
         advice = "For data sets of different lengths, pass a list of them with batch=True."
         raise DataError(f"The rows of {describe(name)} differ in length. {advice}") from None
+
+
+def _as_labels(raw: Data) -> np.ndarray:
+    """NumPy would turn a list's gaps into the word "nan", or its large integers into floats."""
+    if isinstance(raw, np.ma.MaskedArray):
+        return np.array(raw.tolist(), object)
+    found = np.asarray(raw)
+    return np.array(raw, object) if isinstance(raw, list) and found.dtype.kind in "Uf" else found
+
+
+def _as_series(raw: Data) -> nw.Series | None:
+    if isinstance(raw, _InTable):
+        series = raw.table.get_column(raw.name)
+    else:
+        if (pandas := nw.dependencies.get_pandas()) and isinstance(
+            raw, pandas.api.extensions.ExtensionArray | pandas.Index
+        ):
+            raw = pandas.Series(raw)
+        if (arrow := nw.dependencies.get_pyarrow()) and isinstance(raw, arrow.Array):
+            raw = arrow.chunked_array([raw])
+        series = nw.from_native(raw, series_only=True, pass_through=True)
+    if not isinstance(series, nw.Series):
+        return None
+    # pandas has no accessor for the categories of an Arrow dictionary, so ask Arrow itself.
+    if _is_categorical(series) and hasattr(
+        getattr(series.to_native(), "dtype", 0), "pyarrow_dtype"
+    ):
+        return _as_series(series.to_arrow())
+    return series
+
+
+def _is_categorical(series: nw.Series) -> bool:
+    return series.dtype in (nw.Categorical, nw.Enum)
 
 
 def _from_series(name: str, series: nw.Series) -> Column:
@@ -246,19 +221,18 @@ def _from_series(name: str, series: nw.Series) -> Column:
         return Column(plain if plain.dtype.kind in "biuf" else series.cast(nw.Float64).to_numpy())
     if dtype.is_temporal():
         raise _not_numbers(name, dtype)
-    if dtype not in (nw.Categorical, nw.Enum):  # lists of one length make a matrix
+    if not _is_categorical(series):  # lists of one length make a matrix
         objects = series if dtype == nw.String else np.array(series.to_list(), object)
         return _from_objects(name, objects)
     values, places = distinct(series)
     # Polars pools the labels of all its plain categoricals, so only those present count there.
-    pooled = dtype == nw.Categorical and series.implementation.is_polars()
-    declared = set(values) - {None} if pooled else series.cat.get_categories().to_list()
-    column = _for_rows(_coded(values, set(declared), text=False), places)
-    if pooled or not nw.is_ordered_categorical(series) or column.labels == tuple(declared):
-        return column
-    labels = Reordered(column.labels or ())
-    labels.declared = tuple(declared)
-    return column._replace(labels=labels)
+    is_pooled = dtype == nw.Categorical and series.implementation.is_polars()
+    declared = values.tolist() if is_pooled else series.cat.get_categories().to_list()
+    declared = [label for label in declared if not levels.is_gap(label)]
+    is_ordered = not is_pooled and nw.is_ordered_categorical(series)
+    labels = InOrder(declared) if is_ordered else levels.in_sorted_order(declared)
+    codes = {label: code for code, label in enumerate(labels)}
+    return _for_rows(Column(_looked_up(values, codes), labels), places)
 
 
 def _from_array(name: str, array: Sliceable) -> Column:
@@ -274,12 +248,12 @@ def _from_objects(name: str, objects: np.ndarray | nw.Series) -> Column:
         values, places = distinct(objects)
     except TypeError:
         raise _not_numbers(name, "lists or other objects") from None
-    numbers = {value: _number(value) for value in _present(values)}
+    numbers = {value: levels.number(value) for value in _present(values)}
     if None not in numbers.values():
         return _for_rows(Column(_looked_up(values, numbers)), places)
     if strange := [v for v in numbers if numbers[v] is None and not isinstance(v, str | bytes)]:
         raise _not_numbers(name, type(strange[0]).__name__)
-    return _for_rows(_coded(values, set(numbers), text=True), places)
+    return _for_rows(_coded_text(name, values), places)
 
 
 def _for_rows(column: Column, places: np.ndarray) -> Column:
@@ -287,43 +261,19 @@ def _for_rows(column: Column, places: np.ndarray) -> Column:
 
 
 def _present(values: np.ndarray) -> set[Hashable]:
-    return {value for value in values.tolist() if not _is_gap(value)}
+    return {value for value in values.tolist() if not levels.is_gap(value)}
 
 
-def in_order(labels: set[Any]) -> Labels:
-    """Sorted, with any words last, since they cannot be compared with numbers."""
-    words = [label for label in labels if isinstance(label, str)]
-    return *sorted(labels.difference(words)), *sorted(words)
-
-
-def _coded(array: np.ndarray, labels: set[Hashable], text: bool) -> Column:
-    """Text that differs only in surrounding spaces, or in how an accent is encoded, is alike."""
-    tidy = {
-        label: unicodedata.normalize("NFC", label.strip())
-        if text and isinstance(label, str)
-        else label
-        for label in labels
-    }
-    ordered = in_order(set(tidy.values()))
-    codes = {label: i for i, label in enumerate(ordered)}
-    return Column(_looked_up(array, {label: codes[tidy[label]] for label in labels}), ordered, text)
+def _coded_text(name: str, values: np.ndarray) -> Column:
+    tidied = {label: levels.tidy(label) for label in _present(values)}
+    labels = levels.in_sorted_order(set(tidied.values()))
+    levels.refuse_look_alikes(describe(name), labels)
+    codes = {label: code for code, label in enumerate(labels)}
+    return Column(_looked_up(values, {raw: codes[tidied[raw]] for raw in tidied}), labels, True)
 
 
 def _looked_up(array: np.ndarray, table: Mapping[Hashable, float | None]) -> np.ndarray:
     return np.array([table.get(value, np.nan) for value in array.tolist()], float)
-
-
-def _is_gap(value: object) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or type(value).__name__ == "NAType" or value != value
-
-
-def _number(value: Data) -> float | None:
-    try:
-        return float(value)
-    except TypeError, ValueError:
-        return None
 
 
 def _not_numbers(name: str, found: object) -> DataError:

@@ -18,12 +18,14 @@ def distinct(values: np.ndarray | nw.Series) -> tuple[np.ndarray, np.ndarray]:
 
 def _of_series(series: nw.Series) -> tuple[np.ndarray, np.ndarray]:
     dtype, kind = series.dtype, series.implementation
-    if dtype.is_numeric() or dtype.is_temporal() or dtype == nw.Boolean:
+    # As floats, which is how NumPy holds integers with gaps, large identifiers would merge.
+    has_holes = dtype.is_integer() and series.null_count() > 0
+    if not has_holes and (dtype.is_numeric() or dtype.is_temporal() or dtype == nw.Boolean):
         return distinct(series.to_numpy())
     labelled = dtype == nw.String or (dtype in (nw.Categorical, nw.Enum) and not kind.is_pyarrow())
     if labelled and kind.is_pandas():  # ten times as fast as going through narwhals
         places, found = series.to_native().factorize(use_na_sentinel=False)
-        return np.asarray(found), places
+        return np.asarray(found.astype(object)), places
     series = series.cast(nw.String) if dtype == nw.String else series  # Arrow has several kinds
     if not (labelled and (found := series.drop_nulls().unique().to_list())):
         return distinct(np.fromiter(series.to_list(), object, len(series)))

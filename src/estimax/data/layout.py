@@ -11,13 +11,17 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from estimax.data import columns
+from estimax.data import columns, levels
 from estimax.data.columns import ARRAY, SEPARATOR, Column, describe
+from estimax.data.text import Codebook, code_in, translating
 from estimax.errors import DataError, ModelError, explained, listed, unknown
 from estimax.types import Data
 
 type Layout = tuple[tuple[str, type], ...]
-"""The columns in use, each with `float`, or `int` or `bool` if the model cannot take floats."""
+"""The columns in use, each with `float`, or `int` or `bool` if the model cannot take floats.
+
+Until its labels are known, a column that the model may compare with text has `str`.
+"""
 
 _TRACE_ERRORS = (TypeError, ValueError, IndexError, AssertionError, AttributeError)
 
@@ -54,14 +58,38 @@ class View(Mapping[str, Data]):
         return sum(1 for _ in self.__iter__())
 
 
-def present(layout: Layout, arrays: Mapping[str, ArrayLike]) -> Data:
-    """Float arrays as the model wants to see them."""
-    types = dict(layout)
-    return _view(tuple(types), lambda name: jnp.asarray(arrays[name]).astype(types[name]))
+@contextmanager
+def presented(
+    layout: Layout, codebook: Codebook, arrays: Mapping[str, ArrayLike]
+) -> Iterator[Data]:
+    """Float arrays as the model wants to see them, for as long as it runs."""
+    types, handed = dict(layout), []
+
+    def fetch(name: str) -> Array:
+        handed.append((name, jnp.asarray(arrays[name]).astype(types[name])))
+        return handed[-1][1]
+
+    def translate(array: object, text: str, ranked: bool) -> int | None:
+        column = next((name for name, each in handed if each is array), None)
+        return code_in(codebook, column, text, ranked) if codebook else None
+
+    with translating(translate, codebook):
+        yield view_of(tuple(types), fetch)
 
 
-def _view(names: tuple[str, ...], fetch: Callable[[str], Array]) -> Array | View:
+def with_labels(layout: Layout, labels: Mapping[str, levels.Labels]) -> tuple[Layout, Codebook]:
+    """Columns of text become codes, and the codebook says what those stand for."""
+    compared = [name for name, kind in layout if kind is str]
+    codebook = tuple((name, labels.get(name, ())) for name in compared)
+    return tuple((name, int if kind is str else kind) for name, kind in layout), codebook
+
+
+def view_of(names: tuple[str, ...], fetch: Callable[[str], Array]) -> Array | View:
     return fetch(ARRAY) if names == (ARRAY,) else View(names, fetch)
+
+
+class _ComparesText(Exception):
+    """Ends a trace, so that JAX keeps nothing of it."""
 
 
 def discover(
@@ -88,9 +116,21 @@ def _discover(
     """Floats come first, because integer arithmetic overflows and truncates without a word."""
     read: dict[str, Column] = {}
     shapes: dict[str, tuple[int, ...]] = {}
+    compares = None  # a new object once the model is seen to compare with text
 
     def trace(choose: Callable[[str], type]) -> dict[str, type]:
-        types = {}
+        nonlocal compares
+        types: dict[str, type] = {}
+        handed: list[tuple[str, Array]] = []
+
+        def translate(array: object, text: str, ranked: bool) -> int | None:
+            column = next((name for name, each in handed if each is array), None)
+            if any(levels.are_words(read[name].labels) for name in types if column in (None, name)):
+                if compares is None:
+                    raise _ComparesText
+                return 0
+            is_given = column is not None and not isinstance(read[column].values, jax.core.Tracer)
+            return code_in((), column, text, ranked) if is_given else None
 
         def fetch(name: str) -> Array:
             if name not in read:
@@ -99,10 +139,15 @@ def _discover(
                 if 0 in shapes[name]:
                     raise DataError(f"The data are empty: {describe(name)} has no values.")
             types[name] = choose(name)
-            return jnp.zeros(shapes[name], types[name])
+            handed.append((name, jnp.zeros(shapes[name], types[name])))
+            return handed[-1][1]
 
-        with explained("The log-density"):
-            jax.eval_shape(lambda: function(_view(tuple(raws), fetch)))
+        try:
+            with explained("The log-density"), translating(translate, compares):
+                jax.eval_shape(lambda: function(view_of(tuple(raws), fetch)))
+        except _ComparesText:
+            compares = object()
+            return trace(choose)
         return types
 
     def attempt(choose: Callable[[str], type]) -> dict[str, type] | None:
@@ -128,6 +173,8 @@ def _discover(
             if attempt({**types, name: kind}.__getitem__):
                 types[name] = kind
                 break
+    if compares:
+        types |= {name: str for name in types if levels.are_words(read[name].labels)}
     return tuple(sorted(types.items()))
 
 

@@ -1,6 +1,7 @@
 """Checks the options, tries each start, and turns what the drivers find into a `Fit`."""
 
 from collections.abc import Iterable, Sequence
+from concurrent import futures
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -22,7 +23,9 @@ from estimax.errors import (
 )
 from estimax.estimate import cluster, drivers, kernels, multistart, stochastic, traced
 from estimax.estimate.precision import refuse_blurred
+from estimax.estimate.support import UNSUPPORTED, lacks_errors
 from estimax.model import diagnose
+from estimax.model.breaches import breaches
 from estimax.model.namespace import Values
 from estimax.model.space import assign
 from estimax.model.task import Task
@@ -39,7 +42,7 @@ if TYPE_CHECKING:
 
 # An alias is evaluated only on demand, so `inspect.signature(mle)` imports neither library.
 type Method = str | stochastic.Optimiser | None
-type Executor = Client | None
+type Executor = futures.Executor | Client | None
 
 
 class Settings(NamedTuple):
@@ -97,7 +100,7 @@ def estimate(task: Task, settings: Settings) -> Fit:
     fit = maximise(task, settings)
     if task.count is None:
         raise_for_data(task, fit.optimum)
-    if fit.optimum.reason.any():
+    if fit.optimum.reason.any() or UNSUPPORTED in fit.metadata.notes:
         warn(fit.message)
     return fit
 
@@ -120,6 +123,11 @@ def maximise(task: Task, settings: Settings) -> Fit:
         optima += [found] * (task.count is None)
 
     notes = []
+    if not is_traced():
+        optimum, rules = _at_edges(task, optimum)
+        notes += [f"The edge is that {listed(sorted(rules))}."] * bool(rules)
+        if task.request.weighting == "sampling" and lacks_errors(optimum.cov, optimum.reason):
+            notes.append(UNSUPPORTED)
     if refitted:
         which = "this fit" if task.count is None else f"{refitted:,} of the fits"
         notes.append(f"Single precision was not enough for {which}, so double was used.")
@@ -132,14 +140,25 @@ def maximise(task: Task, settings: Settings) -> Fit:
     return replace(fit, modes=modes)
 
 
+def _at_edges(task: Task, optimum: Optimum) -> tuple[Optimum, set[str]]:
+    """Finds where a climb ended against the range of a distribution's argument, and which."""
+    reasons, rules = np.array(optimum.reason, ndmin=1), set[str]()
+    stopped = Reason.CLIFF, Reason.UNDECIDED, Reason.STALLED, Reason.NAN_DERIVATIVE
+    for i in np.flatnonzero(np.isin(reasons, stopped)).tolist() if reasons.any() else ():
+        rules |= (own := breaches(*task.compiled_for(i), np.atleast_2d(optimum.x)[i]))
+        if own and reasons[i] == Reason.CLIFF:
+            reasons[i] = Reason.EDGE
+    return optimum._replace(reason=reasons.reshape(np.shape(optimum.reason))), rules
+
+
 def raise_for_data(task: Task, optimum: Optimum) -> None:
     objective, reason = task.objective, int(optimum.reason)
     if reason == Reason.BAD_VALUES:
-        raise diagnose.bad_values(objective, task.arrays, task.kept, task.labels)
+        raise diagnose.bad_values(task)
     if reason == Reason.IMPOSSIBLE or (
         reason == Reason.UNDECIDED and not np.isfinite(optimum.value)
     ):
-        raise diagnose.impossible(objective, task.arrays, task.kept)
+        raise diagnose.impossible(task)
     if reason == Reason.NAN_DERIVATIVE and objective.term_shape:
         rows = diagnose.undifferentiable_rows(objective, task.inputs(), optimum.x)
         if len(rows):
@@ -193,7 +212,7 @@ def _covariance(fit: Fit) -> Numbers:
     check_dense(fit.metadata.entries.size)
     if fit.batched:
         return np.stack([member.cov for member in fit])
-    if fit.source.fetch is None:
+    if not fit.source.has_data:
         raise ModelError("This fit no longer holds its data. Ask for the covariance beforehand.")
     task, optimum = fit.source.fetch(), fit.optimum
     objective, inputs = task.objective, task.inputs()

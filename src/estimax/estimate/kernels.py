@@ -10,6 +10,7 @@ from jax import Array
 
 from estimax.accelerate import faster, in_float32
 from estimax.environment import has_doubles
+from estimax.estimate.support import unsupported, withheld
 from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.repair import repaired
 from estimax.parallel.guard import Claim
@@ -176,6 +177,14 @@ def scores(objective: Objective, inputs: Inputs, x: Array) -> Array:
     return slopes(lambda x: objective.terms(objective.at(x, inputs), inputs), x)
 
 
+def declared_sandwich(
+    objective: Objective, inputs: Inputs, x: Array, sandwich: Array, cov: Array, unseen: Array
+) -> Array:
+    """On the declared scale, with NaN for what moves along the `unseen` directions."""
+    declared = partial(objective.space.declared_cov, x, inputs[GIVEN])
+    return withheld(declared(sandwich), declared(cov), declared(unseen @ unseen.T))
+
+
 def describe(
     objective: Objective, inputs: Inputs, found: Solution, thorough: bool = False
 ) -> Optimum:
@@ -212,11 +221,20 @@ def describe(
     cov, axis = found.cov, jnp.zeros_like(x)
     if not deferred:
         axis = jnp.where(reason == Reason.SOUND, one_error_along(cov), 0)
-        if objective.signature.weights == "sampling":
+        if objective.signature.weights == "sampling" and space.size:
             weights = objective.weights(inputs)[None]
-            influence = cov @ jnp.where(weights > 0, weights * scores(objective, inputs, x), 0)
-            cov = influence @ influence.T
-        cov = space.declared_cov(x, given, cov)
+            each = jnp.where(weights > 0, weights * scores(objective, inputs, x), 0)
+            influence = cov @ each
+            cov = declared_sandwich(
+                objective,
+                inputs,
+                x,
+                influence @ influence.T,
+                cov,
+                unsupported(cov, each, each, None),
+            )
+        else:
+            cov = space.declared_cov(x, given, cov)
         unknown &= ~space.fixed
         cov = jnp.where(unknown[:, None] | unknown, np.nan, cov)
         cov = jnp.where(space.fixed[:, None] | space.fixed, 0, cov) if space.fixed.any() else cov

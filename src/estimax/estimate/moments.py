@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from estimax.data import columns
+from estimax.data import columns, pairing
 from estimax.data.columns import ARRAY, rows_named
 from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, check_choice, check_count, warn
@@ -124,7 +124,7 @@ def moments(
 def _describe(data: Data, missing: str) -> Moments:
     raws = columns.split(data)
     raws = {name: raw for name, raw in raws.items() if not columns.is_table(raw)}
-    found = [each.values for each in columns.read_all(raws, dict.fromkeys(raws, float)).values()]
+    found = [each.values for each in pairing.read_all(raws, dict.fromkeys(raws, float)).values()]
     if len({a.shape[:1] for a in found}) != 1 or not all(len(a.shape) in (1, 2) for a in found):
         raise DataError("Moments need a vector, a matrix of rows, or columns of one length.")
     # A row for each column, since NumPy is slow along a short last axis.

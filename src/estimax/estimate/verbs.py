@@ -58,7 +58,7 @@ def mle(
         batch: `True` if every array has a leading batch axis, or `data` is a list of data
             sets; or the names of the batched columns, the others being shared.
         by: The column or columns of a long table whose groups are fitted separately.
-        executor: A `dask.distributed.Client` to spread a batch over.
+        executor: To spread a batch over: one from `concurrent.futures`, or a Dask `Client`.
 
     Raises:
         DataError: If one data set cannot be used. In a batch that member gets `BAD_DATA`.

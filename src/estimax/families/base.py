@@ -210,8 +210,9 @@ def predictor_of(name: str) -> str:
 def drawn(model: Model, key: Array, p: Namespace, data: Data) -> Data:
     """The random part of `data`, drawn afresh by a model that sits inside another."""
     raws, request = columns.split(data), Request()
+    model.refresh()
     layout = model.layout(raws, lambda _: False)
     inputs = {name: jnp.asarray(raws[name], float) for name, _ in layout}
-    objective = bind(model, unshaped(model, layout, request, None)[0], inputs, request)
+    objective = bind(model, unshaped(model, layout, {}, request, None)[0], inputs, request)
     found = sampler(objective, p, inputs)(key)
     return found.get(columns.ARRAY, found)

@@ -1,7 +1,6 @@
 """The distributions that NumPyro lacks, or has in a form that is wrong at a limit or slow."""
 
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -14,39 +13,11 @@ from numpyro.distributions import constraints
 from scipy.special import zeta
 
 from estimax.errors import DataError
-from estimax.model.gamma import SHIFT, polynomial, stirling_tail
+from estimax.model.gamma import expm1_ratio, log1p_ratio, log_rising, over_argument
 from estimax.simulate.samplers import draw
 from estimax.solve.linalg import SMALL_MATRIX, eliminate
 
-_SERIES_BELOW = 0.01  # nearer to zero than this, a ratio is taken from its Taylor series
 _MOST_UNROLLED = 4  # a few columns vectorise far better one by one than as a thin matrix
-
-
-def _over_argument(
-    function: Callable[[Array], Array], coefficients: list[float], t: Array
-) -> Array:
-    """`function(t) / t`, with every derivative right at zero."""
-    small = jnp.abs(t) < _SERIES_BELOW
-    far = jnp.where(small, 1, t)
-    return jnp.where(small, polynomial(coefficients, jnp.where(small, t, 0)), function(far) / far)
-
-
-def log1p_ratio(t: Array) -> Array:
-    return _over_argument(jnp.log1p, [(-1) ** k / (k + 1) for k in range(9)], t)
-
-
-def expm1_ratio(t: Array) -> Array:
-    return _over_argument(jnp.expm1, [1 / math.factorial(k + 1) for k in range(8)], t)
-
-
-def log_rising(y: Array | float, alpha: Array) -> Array:
-    """log(Γ(r + y) / (Γ(r) r^y)) for r = 1 / alpha. Unlike two `gammaln`, it is exact at 0."""
-    shifted = alpha / (1 + SHIFT * alpha)
-    between = math.prod(1 + y * (alpha / (1 + j * alpha)) for j in range(SHIFT))
-    t = shifted * y
-    tails = stirling_tail(shifted / (1 + t)) - stirling_tail(shifted)
-    stirling = log1p_ratio(t) * (y + (y - 0.5) * t) - y + tails
-    return stirling + y * jnp.log1p(SHIFT * alpha) - jnp.log(between)
 
 
 def _times(count: Array, log: Array) -> Array:
@@ -257,5 +228,5 @@ class ExtremeValue(Plain):
     @property
     def mean(self) -> Array:
         series = [np.euler_gamma, *(zeta(k) / k for k in range(2, 10))]
-        slope = _over_argument(lambda t: gammaln(1 - t), series, jnp.where(self.xi < 1, self.xi, 0))
+        slope = over_argument(lambda t: gammaln(1 - t), series, jnp.where(self.xi < 1, self.xi, 0))
         return jnp.where(self.xi < 1, self._from_gumbel(slope), np.inf)

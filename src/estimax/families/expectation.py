@@ -122,7 +122,7 @@ def em(
     task = make_task(model, data, Request("likelihood", init, fixed, missing, frequency_weights))
     check_values(task)
     if WEIGHTS in task.arrays and not np.all(task.inputs()[WEIGHTS] >= 0):
-        raise diagnose.bad_values(task.objective, task.arrays, task.kept)
+        raise diagnose.bad_values(task)
     require_independent(task.objective, "EM")
     if len(task.objective.term_shape) != 1:
         raise DataError(
@@ -293,7 +293,7 @@ def _in_order(task: Task, estimate: np.ndarray) -> np.ndarray:
 
 def _means(objective: Objective, inputs: Inputs) -> Array:
     p = objective.given(inputs)
-    found = objective.model.log_density(p, objective.view(inputs))
+    found = objective.evaluate(p, inputs)
     first = (..., *[0] * found.event_dim)
     return jnp.stack([jnp.mean(jnp.asarray(each.mean)[first]) for each in found.components])
 
@@ -304,4 +304,4 @@ def _own_start(objective: Objective, inputs: Inputs) -> Array:
 
 def _responsibilities(objective: Objective, inputs: Inputs) -> Array:
     p = objective.given(inputs)
-    return jax.nn.softmax(log_parts(objective.model, p, objective.view(inputs)))
+    return jax.nn.softmax(log_parts(objective, p, inputs))

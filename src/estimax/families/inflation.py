@@ -18,9 +18,11 @@ from estimax.families.base import (
     with_response,
 )
 from estimax.families.discrete import log_chances
+from estimax.model.distributions import ends
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval
+from estimax.model.tails import Tails, log_tails
 from estimax.simulate.samplers import draw
 from estimax.types import Data
 
@@ -30,7 +32,7 @@ class ZeroInflated(tails.Tailed):
 
     @constraints.dependent_property(event_dim=0)
     def support(self) -> constraints.Constraint:
-        low, high = tails.ends(self.base)
+        low, high = ends(self.base)
         low, high = tails.either("minimum", low, 0), tails.either("maximum", high, 0)
         return tails.span(low, high, self.base.support.is_discrete)
 
@@ -40,8 +42,8 @@ class ZeroInflated(tails.Tailed):
             return jnp.where(value == 0, tails.log_sum([self.log_zero, found]), found)
         return jnp.where(value == 0, self.log_zero, found)
 
-    def log_tails(self, x: Array) -> tails.Tails:
-        lower, upper = tails.log_tails(self.base, x)
+    def log_tails(self, x: Array) -> Tails:
+        lower, upper = log_tails(self.base, x)
         return (
             tails.log_sum([jnp.where(x >= 0, self.log_zero, -np.inf), self.log_rest + lower]),
             tails.log_sum([jnp.where(x < 0, self.log_zero, -np.inf), self.log_rest + upper]),

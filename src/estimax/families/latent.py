@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from estimax.data import columns
-from estimax.data.layout import Layout, present
+from estimax.data import pairing
+from estimax.data.layout import Layout, presented, with_labels
 from estimax.environment import is_traced, lenient
 from estimax.errors import ModelError, listed, unknown
 from estimax.families.base import Family, drawn, extended_by, remembered
@@ -104,14 +104,16 @@ class Marginal(Family):
         """Explain, for the first data set, what would otherwise only make the density NaN."""
 
         def coupled(arrays: Inputs) -> Array:
-            data, kinds = present(layout, arrays), vars(self.params)
+            kinds = vars(self.params)
             p = {n: k.constrain(0.3 * laplace.irregular(k.free_shape)) for n, k in kinds.items()}
-            function, u = self.effects.log_joint(Namespace(p), data), self.effects.start(data)
-            u = u + 0.1 * laplace.irregular(u.shape)
-            return laplace.is_coupled(function, u, laplace.curvature(function, u)[2])
+            with self.running(), presented(coded, codebook, arrays) as data:
+                function, u = self.effects.log_joint(Namespace(p), data), self.effects.start(data)
+                u = u + 0.1 * laplace.irregular(u.shape)
+                return laplace.is_coupled(function, u, laplace.curvature(function, u)[2])
 
-        found = columns.read_all(raws, dict(layout))
+        found = pairing.read_all(raws, dict(layout))
         arrays = {name: np.asarray(column.values, float) for name, column in found.items()}
+        coded, codebook = with_labels(layout, pairing.codings_of(found))
         if jax.jit(coupled)(arrays):
             raise ModelError(
                 f"The entries of {listed(self.effects.kinds)} along the first axis are not "
@@ -205,9 +207,9 @@ def random_effects(fit: Fit, *, model: Model | None = None, data: Data = None) -
 
 def _conditional(objective: Objective, inputs: Inputs) -> tuple[Namespace, Namespace]:
     assert isinstance(objective.model, Marginal)
-    effects, data = objective.model.effects, objective.view(inputs)
-    p = objective.given(inputs)
-    peak = laplace.climb(effects.log_joint(p, data), effects.start(data))
+    effects, p = objective.model.effects, objective.given(inputs)
+    with objective.viewing(inputs) as data:
+        peak = laplace.climb(effects.log_joint(p, data), effects.start(data))
     spread = jnp.sqrt(jnp.sum(peak.axes**2 / peak.pivots[:, None], axis=-1))
     values, errors = jax.jvp(effects.values, (peak.at,), (spread,))
     errors = {

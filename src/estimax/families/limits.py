@@ -1,6 +1,6 @@
 """Censoring, where values beyond a limit are counted, and truncation, where they are lost."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
-from estimax.data import columns
+from estimax.data import columns, levels
 from estimax.errors import DataError, ModelError, listed
 from estimax.families import tails
 from estimax.families.base import (
@@ -19,19 +19,20 @@ from estimax.families.base import (
     remembered,
     require_distribution,
     response,
+    started_on,
+    with_response,
 )
 from estimax.families.design import raw_columns
-from estimax.families.tails import Tailed, Tails, guarded_log_prob, log_between, log_tails
-from estimax.model.distributions import unwrapped
+from estimax.families.tails import Tailed, guarded_log_prob
+from estimax.model.distributions import ends, unwrapped
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
+from estimax.model.tails import Tails, interior, log_between, log_tails
 from estimax.simulate.quadrature import HEAVY_TAIL, Panels, far, integrate
 from estimax.simulate.samplers import draw
 from estimax.types import Data
 
 type Limit = float | str
-
-_UNLIMITED = 1e300  # stands for an infinite limit in a column, which the data checks would refuse
 
 
 class _Limited(Tailed):
@@ -39,7 +40,7 @@ class _Limited(Tailed):
 
     @constraints.dependent_property(event_dim=0)
     def support(self) -> constraints.Constraint:
-        low, high = tails.ends(self.base)
+        low, high = ends(self.base)
         low, high = tails.either("maximum", low, self.low), tails.either("minimum", high, self.high)
         return tails.span(low, high, self.base.support.is_discrete)
 
@@ -51,7 +52,7 @@ class _Limited(Tailed):
         """By quadrature; NaN if that misses some of the mass, or the tails are too heavy."""
         if self.base.support.is_discrete:
             raise NotImplementedError  # a plain sum over the support serves
-        rule = Panels(self.log_prob, *tails.ends(self), self.batch_shape).rule()
+        rule = Panels(self.log_prob, *ends(self), self.batch_shape).rule()
         mass, first, size, tail = integrate(
             rule, self.log_prob, lambda y, m: (m, m * y, m * abs(y), far(m) * abs(y))
         )
@@ -125,42 +126,24 @@ def _limited(kind: type[_Limited], model: Model, low: Limit, high: Limit) -> Mod
             raise ModelError("Give a limit, as low= or high=.")
 
     def distribution(p: Namespace, data: Data) -> _Limited:
-        return kind(model.log_density(p, data), _limit(low, data), _limit(high, data))
+        limits = (number_or_column(limit, data) for limit in (low, high))
+        return kind(model.log_density(p, data), *limits)
 
-    return built_on(model, distribution, prepare=_preparing(model, (low, high)))
-
-
-def _preparing(
-    model: Model, limits: Sequence[Limit | None], marks: Sequence[str | None] = ()
-) -> Callable[[Data], Data]:
-    """A `prepare` that checks the columns of `marks`, and makes infinite `limits` finite."""
-
-    def prepare(data: Data) -> Data:
-        data = model.prepare(data)
-        named = any(isinstance(name, str) for name in (*limits, *marks))
-        if not named or list(columns.split(data)) == [columns.ARRAY]:
-            return data
-        raws = raw_columns(data)
-        for name in set(raws).intersection(marks):
-            if labels := columns.read(name, raws[name]).labels:
-                raise DataError(
-                    f"The column {name!r} must be 1 for a censored row and 0 for others, but it "
-                    f"holds {listed(map(repr, labels))}. Compare it with the label that you mean."
-                )
-        for name in set(raws).intersection(limits):
-            values = columns.read_all(raws, {name: float})[name].values
-            if isinstance(values, np.ndarray) and np.isinf(values).any():
-                raws[name] = np.clip(values.astype(float), -_UNLIMITED, _UNLIMITED)
-        return raws
-
-    return prepare
+    return built_on(model, distribution)
 
 
-def _limit(limit: Limit, data: Data) -> Array | float:
-    found = number_or_column(limit, data)
-    if isinstance(limit, str):
-        return jnp.where(jnp.abs(found) < _UNLIMITED, found, found * np.inf)
-    return found
+def _with_marks(model: Model, marks: Sequence[str], data: Data) -> Data:
+    data = model.prepare(data)
+    if not marks or list(columns.split(data)) == [columns.ARRAY]:
+        return data
+    raws = raw_columns(data)
+    for name in set(raws).intersection(marks):
+        if levels.are_words(labels := columns.read(name, raws[name]).labels):
+            raise DataError(
+                f"The column {name!r} must be 1 for a censored row and 0 for others, but it "
+                f"holds {listed(map(repr, labels or ()))}. Compare it with the label that you mean."
+            )
+    return raws
 
 
 @remembered
@@ -212,14 +195,29 @@ def censored(
     def log_density(p: Namespace, data: Data) -> Array:
         marks = [number_or_column(name or 0, data) for name in (left, right)]
         base, y = model.log_density(p, data), response(model.observed, data)
-        found, here = guarded_log_prob(base, y), log_tails(base, y)
+        end, here = number_or_column(until, data), log_tails(base, y)
+        is_exact = (marks[0] != 1) & (marks[1] != 1) & (True if until is None else end == y)
+        # The density is not wanted at a censored value, and may have no slope there, as at zero.
+        found = guarded_log_prob(base, jnp.where(is_exact, y, interior(base)))
         if until is not None:
-            end = _limit(until, data)
             found = jnp.where(end == y, found, log_between(here, log_tails(base, end)))
         for name, mark, tail in zip((left, right), marks, here, strict=True):
             if name:  # a mark that is neither 0 nor 1 makes its row impossible
                 found = jnp.where(mark == 1, tail, jnp.where(mark == 0, found, -np.inf))
         return jnp.where(marks[0] * marks[1] == 1, -np.inf, found)
 
-    prepare = _preparing(model, [until], [left, right])
-    return built_on(model, log_density, observed=None, centre=None, prepare=prepare, inner=model)
+    def typical(data: Data) -> Data:
+        """For the starts, since an end may be infinite, or zero under a logarithm."""
+        y, end = response(model.observed, data), number_or_column(until, data)
+        middle = jnp.where(jnp.isinf(end), y, jnp.where(jnp.isinf(y), end, (y + end) / 2))
+        return with_response(model.observed, data, middle)
+
+    return built_on(
+        model,
+        log_density,
+        params=model.params if until is None else started_on(model.params, typical),
+        observed=None,
+        centre=None,
+        prepare=partial(_with_marks, model, [name for name in (left, right) if name]),
+        inner=model,
+    )

@@ -25,9 +25,11 @@ from estimax.families.base import (
     united,
 )
 from estimax.families.scope import Scopes
+from estimax.model.distributions import ends
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter, Simplex
+from estimax.model.tails import Tails, log_tails, safe_log
 from estimax.simulate.samplers import draw
 from estimax.types import Data
 
@@ -52,13 +54,13 @@ class Mixed(tails.Tailed):
         first = self.components[0].support
         if self.event_dim or all(each.support is first for each in self.components):
             return first
-        lows, highs = zip(*map(tails.ends, self.components), strict=True)
+        lows, highs = zip(*map(ends, self.components), strict=True)
         low = reduce(lambda a, b: tails.either("minimum", a, b), lows)
         high = reduce(lambda a, b: tails.either("maximum", a, b), highs)
         return tails.span(low, high, first.is_discrete)
 
     def weighted(self, logs: Sequence[Array]) -> list[Array]:
-        return [tails.safe_log(self.weights[..., i]) + each for i, each in enumerate(logs)]
+        return [safe_log(self.weights[..., i]) + each for i, each in enumerate(logs)]
 
     def log_parts(self, value: Array) -> list[Array]:
         """The joint log-density of the value and each component."""
@@ -67,8 +69,8 @@ class Mixed(tails.Tailed):
     def log_prob(self, value: Array) -> Array:
         return tails.log_sum(self.log_parts(value))
 
-    def log_tails(self, x: Array) -> tails.Tails:
-        lower, upper = zip(*(tails.log_tails(each, x) for each in self.components), strict=True)
+    def log_tails(self, x: Array) -> Tails:
+        lower, upper = zip(*(log_tails(each, x) for each in self.components), strict=True)
         return tails.log_sum(self.weighted(lower)), tails.log_sum(self.weighted(upper))
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:

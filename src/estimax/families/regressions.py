@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from numpyro.distributions import constraints
 
-from estimax.data import columns
-from estimax.data.columns import Labels
+from estimax.data import pairing
+from estimax.data.levels import Labels
 from estimax.errors import DataError, ModelError, listed, unknown
 from estimax.families import continuous, discrete
 from estimax.families.base import (
@@ -33,12 +34,13 @@ from estimax.families.design import (
     coded,
     column,
     design_for,
-    labels_in,
     raw_columns,
 )
+from estimax.families.formula import labels_in, raw_column
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Interval, Parameter, Positive, Real, Simplex
+from estimax.model.validity import allowed
 from estimax.types import Data
 
 type Function = Callable[[Namespace, Data], Array]
@@ -100,7 +102,7 @@ class _Linear:
             parts.append(p.effect[data[self.codes]])
         predictor = sum(parts[1:], parts[0])
         if self.inverse_link is not None:
-            return {name: self.inverse_link(predictor)}
+            return {name: _in_range(name, target, self.inverse_link(predictor))}
         if isinstance(target, Simplex):  # the first class is the baseline
             predictor = jnp.pad(predictor, [(0, 0), (1, 0)])
             return {name: jax.nn.softmax(predictor), predictor_of(name): predictor}
@@ -109,8 +111,17 @@ class _Linear:
     def added(self, raws: Mapping[str, Data]) -> dict[str, Data]:
         made = self.design.added(raws)
         if self.groups and (self.groups in raws or self.codes not in raws):
-            made[self.codes] = columns.recode(self.groups, column(self.groups, raws), self.levels)
+            found = pairing.by_value(self.groups, raw_column(self.groups, raws))
+            made[self.codes] = pairing.recode(self.groups, found, self.levels)
         return made
+
+
+def _in_range(name: str, kind: Parameter, value: Array) -> Array:
+    """The user's own link or function may leave the range of a family's parameter."""
+    if isinstance(kind, Interval):
+        return allowed(value, constraints.interval(kind.low, kind.high), f"the fitted {name}")
+    is_simplex = isinstance(kind, Simplex)
+    return allowed(value, constraints.simplex, f"the fitted {name}") if is_simplex else value
 
 
 def regression(
@@ -158,11 +169,12 @@ def regression(
     if not callable(predictors):
         if groups and data is None:
             raise ModelError("groups= needs a table from which to learn the levels. Pass data too.")
-        design = design_for(predictors, data, intercept)
+        named = observed or (family.observed if isinstance(family.observed, str) else None)
+        design = design_for(predictors, data, intercept, (named, offset, groups))
         if observed and design.response not in (None, observed):
             raise ModelError(f"The formula's response is {design.response!r}. Leave observed= out.")
         observed = design.response or observed
-        levels = labels_in(column(groups, raws)) if groups else ()
+        levels = labels_in(pairing.by_value(groups, raw_column(groups, raws))) if groups else ()
         main = _Linear(design, "", inverse_link, offset, groups, levels)
     elif inverse_link or offset or groups or not intercept:
         raise ModelError(
@@ -178,7 +190,9 @@ def regression(
         if len(labels) > 2:
             raise DataError(f"{observed!r} has the classes {listed(labels)}. Use a multinomial.")
     rules = {
-        name: rule if callable(rule) else _Linear(design_for(rule, data), f"{name}_")
+        name: rule
+        if callable(rule)
+        else _Linear(design_for(rule, data, taken=(observed, offset, groups)), f"{name}_")
         for name, rule in others.items()
     }
     return _assemble(family, main, rules, params or {}, observed, labels)
@@ -215,7 +229,7 @@ def _assemble(
             if isinstance(rule, _Linear):
                 values |= rule.values(name, own[name], p, data)
             else:
-                values[name] = jnp.asarray(rule(p, data), float)
+                values[name] = _in_range(name, own[name], jnp.asarray(rule(p, data), float))
         p = extended_by(p, values)
         return family.log_density(extended_by(p, centre.convert(p)) if centre else p, data)
 

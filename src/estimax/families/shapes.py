@@ -12,10 +12,11 @@ from numpyro.distributions import constraints
 
 from estimax.errors import ModelError, check_count
 from estimax.families.base import Family, Observed, remembered
-from estimax.families.tails import Tailed, Tails, safe_log
+from estimax.families.tails import Tailed
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter
+from estimax.model.tails import Tails, safe_log
 
 _ORDER, _CHECK_ORDER = 12, 9  # of the Gauss-Legendre rule in each panel, and of its check
 _TOLERANCE = 1e-6  # how far the logarithms of the two rules' integrals may differ

@@ -10,14 +10,13 @@ from jax import Array
 
 from estimax.accelerate import faster
 from estimax.data.arrays import floats
-from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.task import Task
 from estimax.parallel.kernels import kernel_for
 from estimax.solve import newton
 from estimax.solve.derivatives import expand
-from estimax.types import Data, Numbers
+from estimax.types import Numbers
 
 THINNEST = 1e-10  # a component this narrow, beside its own size or place, has collapsed
 
@@ -32,9 +31,10 @@ class Step(NamedTuple):
         return not self.collapsed and bool(np.isfinite(self.value + self.after.sum()))
 
 
-def log_parts(model: Model, p: Namespace, view: Data) -> Array:
+def log_parts(objective: Objective, p: Namespace, inputs: Inputs) -> Array:
     """The joint log-density of each observation and each component, in that order."""
-    parts = model.log_density(p, view).log_parts(model.response(view))
+    with objective.viewing(inputs) as view:
+        parts = objective.model.log_density(p, view).log_parts(objective.model.response(view))
     return jnp.stack(jnp.broadcast_arrays(*parts), axis=-1)
 
 
@@ -62,16 +62,12 @@ class Numerical:
 def _numerical_step(
     objective: Objective, inputs: Inputs, estimate: Array, shares: Array, first: Array
 ) -> tuple[Array, Array, Array]:
-    space, view = objective.space, objective.view(inputs)
-    counts = objective.weights(inputs)
-
-    def raw(p: Namespace, data: Inputs) -> Array:
-        return log_parts(objective.model, p, objective.view(data))
+    space, counts, raw = objective.space, objective.weights(inputs), partial(log_parts, objective)
 
     def parts(x: Array) -> Array:
         return objective.with_derivatives(raw)(space.constrain(x, estimate), objective.data(inputs))
 
-    x = space.unconstrain(estimate, view)
+    x = objective.start(inputs, estimate)
     logs = parts(x)
     terms = jax.nn.logsumexp(logs, axis=1)
     shares = jnp.where(first, shares * (logs > -np.inf), jnp.exp(logs - terms[:, None]))
@@ -88,8 +84,8 @@ def _numerical_step(
     after = space.declared(jnp.where(rose, state.x, x), estimate)
 
     collapsed = ~jnp.isfinite(state.here.value)
-    if not objective.model.log_density(space.constrain(x, estimate), view).is_discrete:
-        y = objective.model.response(view).reshape(objective.n_rows, -1, 1)
+    if not objective.evaluate(space.constrain(x, estimate), inputs).is_discrete:
+        y = inputs[objective.model.outcome or ""].reshape(objective.n_rows, -1, 1)
         weights = (shares / jnp.sum(shares, axis=0, keepdims=True))[:, None]
         centre = jnp.sum(weights * y, axis=0, keepdims=True)
         spread = jnp.sum(weights * (y - centre) ** 2, axis=0)

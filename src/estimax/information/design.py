@@ -9,15 +9,16 @@ import numpy as np
 import numpyro.distributions as dist
 
 from estimax.data import columns
-from estimax.data.columns import ARRAY, Labels
+from estimax.data.columns import ARRAY
 from estimax.data.layout import Layout, discover
+from estimax.data.pairing import Codings, codings_of, narrowed
 from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, check_count, listed
 from estimax.model import diagnose
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, loaded
-from estimax.model.task import Part, Request, Task, bind, labels_of, read_arrays, unshaped
+from estimax.model.task import Part, Request, Task, bind, read_arrays, unshaped, with_sound_labels
 from estimax.parallel.kernels import kernel_for
 from estimax.parallel.members import for_one_pass
 from estimax.simulate.simulation import observed_column
@@ -35,15 +36,16 @@ def design(
     data: Data,
     n: int | None = None,
     fixed: Fixed = None,
-    labels: Mapping[str, Labels] | None = None,
+    labels: Codings | None = None,
 ) -> tuple[Task, bool]:
     """A task whose given values are `params`, and whether `data` held the observed values.
 
     Without `data` it has `n` rows. With both, the rows of `data` are repeated up to `n`.
     """
     check_model(model)
+    model.refresh()
     n = None if n is None else check_count("n", n)
-    raws = {} if data is None else _prepared(model, data)
+    raws = {} if data is None else narrowed(_prepared(model, data), labels)
     name = observed_column(model)
     seen = data is not None and (model.outcome is None or name in raws)
     seen = seen and not (model.outcome is not None and raws[name] is _ABSENT)
@@ -61,18 +63,24 @@ def design(
             "This model does not read one plain column, so n= cannot describe its data. Pass "
             "data= of the right shape; the values that are simulated do not matter."
         ) from error
-    coded = {column: own for column, own in (labels or {}).items() if seen or column != name}
-    found = read_arrays(raws, layout, None, coded)
     request = _request(model, params, fixed)
-    signature, given = unshaped(model, layout, request, None)
-    if params is not None and isinstance(given, np.ndarray) and np.isnan(given).any():
-        absent = listed(np.array(model.entries.labels)[np.isnan(given)])
-        raise ModelError(f"A value is missing for {absent}. Give one for every parameter.")
-    arrays = {name: column.values for name, column in found.items()} | {GIVEN: given}
-    part = Part(bind(model, signature, arrays, request), {}, arrays, np.zeros(1, int))
-    task = Task(request, (part,), None, {**labels_of(found), **(labels or {})}, data=data)
-    for column in found:
-        if found[column].text and column not in coded and column != name:
+
+    def read(labels: Codings | None) -> Task:
+        stand_in = {} if seen else {name: columns.Column(raws[name])}
+        known = labels and {column: labels[column] for column in labels if column not in stand_in}
+        found = read_arrays(raws | stand_in, layout, None, known)
+        labels = {**codings_of(found), **(labels or {})}
+        signature, given = unshaped(model, layout, labels, request, None)
+        if params is not None and isinstance(given, np.ndarray) and np.isnan(given).any():
+            absent = listed(np.array(model.entries.labels)[np.isnan(given)])
+            raise ModelError(f"A value is missing for {absent}. Give one for every parameter.")
+        arrays = {name: column.values for name, column in found.items()} | {GIVEN: given}
+        part = Part(bind(model, signature, arrays, request), {}, arrays, np.zeros(1, int))
+        return Task(request, (part,), None, labels, data=data)
+
+    task = with_sound_labels(read, labels)
+    for column in task.labels if labels is None else ():
+        if column in raws and column != name and not isinstance(raws[column], columns.Column):
             _refuse_missing_levels(task, column)
     return (task if data is None or n is None else resized(task, n)), seen
 
@@ -114,7 +122,7 @@ def check_values(task: Task, ignore: Sequence[str] = ()) -> None:
         return
     inputs = task.inputs() | {name: np.zeros(objective.shapes[name]) for name in ignore}
     if not kernel_for(objective, _usable, for_one_pass(task))(loaded(inputs)):
-        raise diagnose.bad_values(objective, inputs)
+        raise diagnose.bad_values(task, inputs)
 
 
 def _refuse_missing_levels(task: Task, name: str) -> None:
@@ -160,6 +168,7 @@ def rows_are_alike(model: Model) -> bool:
     """Whether, without covariates, one row stands for all. It does not if a trend counts them."""
     if model.observed is None or model.simulate is not None:
         return model.simulate is None
+    model.refresh()
     return _shapes(model, {}, 1) == _shapes(model, {}, 2)
 
 
@@ -171,8 +180,9 @@ def _shapes(model: Model, raws: Mapping[str, Data], rows: int) -> tuple[tuple[in
         p = Namespace({name: jnp.ones(shape) for name, shape in model.entries.shapes})
         if name != ARRAY:
             view[name]  # a layout needs at least one column that is read
-        if not isinstance(found := model.log_density(p, view), dist.Distribution):
-            model.terms(p, view)  # which says what is wrong
+        with model.running():
+            if not isinstance(found := model.log_density(p, view), dist.Distribution):
+                model.terms(p, view)  # which says what is wrong
         seen.append((found.batch_shape, found.event_shape))
 
     def traced() -> Layout:
@@ -208,7 +218,7 @@ def _request(model: Model, params: Mapping[str, Data] | None, fixed: Fixed) -> R
         example = f"{{{next(iter(model.params))!r}: 1.0}}"
         raise ModelError(f"The parameters must map names to values, such as {example}.")
     if fixed is not None and not isinstance(fixed, Mapping):
-        flat = unshaped(model, (), Request(init=params), None)[1]
+        flat = unshaped(model, (), {}, Request(init=params), None)[1]
         labels = [fixed] if isinstance(fixed, str) else fixed
         fixed = {label: flat[model.entries.locate(label)[1]] for label in labels}
     return Request(init=params, fixed=fixed)

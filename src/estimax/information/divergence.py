@@ -17,7 +17,7 @@ from numpyro.distributions import Distribution
 from estimax.environment import lenient
 from estimax.errors import ModelError, check_count
 from estimax.information.design import check_values, design
-from estimax.information.synthetic import nested, one_fit
+from estimax.information.synthetic import as_fitted, nested, one_fit
 from estimax.model.distributions import log_prob, unwrapped
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
@@ -119,7 +119,7 @@ def kl_divergence(
         0.5
     """
     weights = None
-    for fit in (each for each in (p, q) if isinstance(each, Fit) and each.source.fetch):
+    for fit in (each for each in (p, q) if isinstance(each, Fit) and each.source.has_data):
         task = one_fit(fit, "ex.kl_divergence").task()
         if data is None and len(task.objective.shapes) > 1:
             data, weights = nested(task.table()), task.inputs().get(WEIGHTS)
@@ -166,12 +166,13 @@ def _read(given: Any, data: Data, n: int | None, draws: bool) -> tuple[_Side, An
     """A side, its state, and the number of observations if it is a model."""
     if isinstance(given, dist.Distribution):
         return _Side(), given, None
-    if isinstance(given, Fit):
-        given = one_fit(given, "ex.kl_divergence").model, given.params, given.source.labels
+    if fit := isinstance(given, Fit) and one_fit(given, "ex.kl_divergence"):
+        given = fit.source.model_for(fit.metadata, None), fit.params, fit.source.labels
     elif not (isinstance(given, tuple) and len(given) == 2 and given[1] is not None):
         raise ModelError("Expected a NumPyro distribution, a fit, or a pair (model, params).")
     model, params, *labels = given
     task = design(model, params, data, n or (1 if data is None else None), None, *labels)[0]
+    task = as_fitted(task, fit) if fit else task
     objective = task.objective
     if draws:
         simulation.require_simulation(objective, "The first argument of ex.kl_divergence")

@@ -31,7 +31,7 @@ from estimax.results.table import Table, Tabular
 from estimax.simulate import simulation
 from estimax.simulate.quadrature import LEAK
 from estimax.simulate.seeds import Seed, as_key
-from estimax.solve.status import Reason, Status, status_of
+from estimax.solve.status import Reason, Status, is_cliff, status_of
 from estimax.types import Data, Numbers
 
 _INSTEAD = 'Or use kind="observed" with data.'
@@ -245,7 +245,7 @@ def _observations(task: Task) -> int | Numbers:
 def _has_no_information(reason: Numbers, kind: str) -> Numbers:
     """A kink has an expected information, but no Hessian."""
     kinked = (reason == Reason.KINK) & (kind == "observed")
-    return (status_of(reason) > Status.NOT_SMOOTH) | (reason == Reason.CLIFF) | kinked
+    return (status_of(reason) > Status.NOT_SMOOTH) | is_cliff(reason) | kinked
 
 
 def _monte_carlo(task: Task, key: jax.Array, draws: int | None) -> Measured:

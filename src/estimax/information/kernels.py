@@ -63,7 +63,7 @@ class _Point:
             return jnp.zeros(len(self.values), bool)
 
         def ends(p: Namespace) -> Array:
-            found = self.objective.model.log_density(p, self.objective.view(self.inputs))
+            found = self.objective.evaluate(p, self.inputs)
             return jnp.concatenate([jnp.ravel(end).astype(float) for end in bounds(found)])
 
         return jnp.any(jnp.abs(self.slopes(ends)) > 0, axis=0)

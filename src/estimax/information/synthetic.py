@@ -1,17 +1,19 @@
 """Synthetic data from a model or a fit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
 from jax import Array
 
 from estimax.data import columns
-from estimax.data.columns import ARRAY, SEPARATOR, Labels
+from estimax.data.columns import ARRAY, SEPARATOR
+from estimax.data.levels import Labels
 from estimax.environment import is_traced, lenient
 from estimax.errors import ModelError, check_count
 from estimax.information.design import check_values, design, resized, unfolded
+from estimax.information.fitted import FITTED, with_fitted_statistics
 from estimax.model.model import Model
 from estimax.model.objective import Inputs, Objective
 from estimax.model.space import assign
@@ -66,7 +68,9 @@ def simulate(
     count = None if replications is None else check_count("replications", replications)
     drawn = draw_data(task, as_key(seed), count or 1)
     check_values(task, list(drawn))
-    found = {name: task.arrays[name] for name in task.objective.shapes}
+    found = {
+        name: task.arrays[name] for name in task.objective.shapes if not name.startswith(FITTED)
+    }
     drawn = labelled(task, drawn)
     if count is None:
         if task.data is not None and task.kept is None and ARRAY not in found:
@@ -107,14 +111,23 @@ def one_fit[R: Fit | Posterior](fit: R, purpose: str) -> R:
 
 def _fitted_design(fit: Fit, params: Mapping[str, Data] | None, data: Data, n: int | None) -> Task:
     params = fit.params if params is None else params
-    if data is not None or fit.source.fetch is None:
-        return design(fit.model, params, data, n, labels=fit.source.labels)[0]
+    if data is not None or not fit.source.has_data:
+        model = fit.source.model_for(fit.metadata, None)
+        return as_fitted(design(model, params, data, n, labels=fit.source.labels)[0], fit)
     entries = fit.metadata.entries
     given, is_given = assign(vars(fit.model.params), entries, {"params": params})
     task = fit.task().changed(np.where(is_given, given, fit.optimum.estimate))
     if task.request.weighting == "frequency":
-        return unfolded(task, n)
-    return task if n is None else resized(task, n)
+        return as_fitted(unfolded(task, n), fit)
+    return task if n is None else as_fitted(resized(task, n), fit)
+
+
+def as_fitted(task: Task, result: Fit | Posterior) -> Task:
+    """New rows for a result's model, which keeps the column statistics of the fitted rows."""
+    held = with_fitted_statistics(task, result.source)
+    if held is task or not (classes := class_labels(task)):
+        return held
+    return replace(held, labels={**held.labels, simulation.observed_column(task.model): classes})
 
 
 def nested(flat: Mapping[str, Data]) -> Data:

@@ -1,22 +1,24 @@
 """Turns each way of giving many data sets into parts that share a compiled shape."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from estimax.data import columns
+from estimax.data import columns, pairing
 from estimax.data.arrays import Ragged
 from estimax.data.layout import Layout
+from estimax.data.pairing import Codings, codings_of
 from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, listed, unknown
 from estimax.model.independence import require_independent, separable_lengths
-from estimax.model.model import Codings, Model, check_model
+from estimax.model.model import Model, check_model
 from estimax.model.namespace import Values
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, Signature
 from estimax.model.task import (
@@ -25,10 +27,10 @@ from estimax.model.task import (
     Task,
     bind,
     complete_rows,
-    labels_of,
     one_data_set,
     read_arrays,
     unshaped,
+    with_sound_labels,
 )
 from estimax.structure.rows import distinctive_length
 from estimax.types import Data, Numbers
@@ -40,13 +42,13 @@ _WORTH_COMPILING = 2e5
 def make_task(model: Model, data: Data, request: Request, labels: Codings | None = None) -> Task:
     check_model(model)
     request.check()
+    model.refresh()
+    read: Callable[..., Task] = _listed if isinstance(data, list | tuple) else _stacked
     if request.by is not None:
-        return _grouped(model, data, request)
-    if request.batch is False or request.batch is None:
-        return one_data_set(model, data, request, labels)
-    if isinstance(data, list | tuple):
-        return _listed(model, data, request)
-    return _stacked(model, data, request)
+        read = _grouped
+    elif request.batch is False or request.batch is None:
+        read = one_data_set
+    return with_sound_labels(partial(read, model, data, request), labels)
 
 
 @dataclass
@@ -137,14 +139,16 @@ def _padded_widths(lengths: np.ndarray) -> np.ndarray:
     return widths
 
 
-def _builder(model: Model, layout: Layout, request: Request, count: int) -> _Builder:
+def _builder(
+    model: Model, layout: Layout, labels: Codings, request: Request, count: int
+) -> _Builder:
     if count == 0:
         raise DataError("The data are empty: the batch has no members.")
-    signature, given = unshaped(model, layout, request, count)
+    signature, given = unshaped(model, layout, labels, request, count)
     return _Builder(model, signature, request, given)
 
 
-def _stacked(model: Model, data: Data, request: Request) -> Task:
+def _stacked(model: Model, data: Data, request: Request, labels: Codings | None) -> Task:
     raws = columns.split(model.prepare(data))
     named = (request.batch,) if isinstance(request.batch, str) else request.batch
     if named is not True and not isinstance(named, Iterable):
@@ -157,7 +161,8 @@ def _stacked(model: Model, data: Data, request: Request) -> Task:
         return named is True or name in named
 
     layout = model.layout(raws, batched)
-    found = read_arrays(raws, layout, request.weights)
+    by_row = [name for name, _ in layout if not batched(name)]
+    found = read_arrays(raws, layout, request.weights, labels, by_row)
     shared = {name: column.values for name, column in found.items()}
     own = {
         name: shared.pop(name)
@@ -174,7 +179,7 @@ def _stacked(model: Model, data: Data, request: Request) -> Task:
             'shared by all members, name the others, as in batch=("y",).'
         )
     count = counts.pop()
-    builder, members = _builder(model, layout, request, count), np.arange(count)
+    builder, members = _builder(model, layout, codings_of(found), request, count), np.arange(count)
     parts = [builder.part(own, shared, members)]
     if request.missing == "drop":
         objective = parts[0].objective
@@ -185,10 +190,10 @@ def _stacked(model: Model, data: Data, request: Request) -> Task:
             values = np.broadcast_to(values, (count, *values.shape[1:]))
             long[name] = values.reshape(-1, *values.shape[2:])
         parts = builder.ragged(long, np.full(count, n), members, own, shared)
-    return replace(builder.task(parts, count, labels_of(found)), data=data)
+    return replace(builder.task(parts, count, codings_of(found)), data=data)
 
 
-def _grouped(model: Model, data: Data, request: Request) -> Task:
+def _grouped(model: Model, data: Data, request: Request, labels: Codings | None) -> Task:
     prepared, keyed = model.prepare(data), columns.split(data)
     raws = keyed if prepared is data else columns.split(prepared)
     assert request.by is not None
@@ -208,7 +213,7 @@ def _grouped(model: Model, data: Data, request: Request) -> Task:
         keys[name], codes = values, places
 
     layout = model.layout(raws, lambda _: False)
-    found = read_arrays(raws, layout, request.weights)
+    found = read_arrays(raws, layout, request.weights, labels)
     long = {n: c.values for n, c in found.items() if c.values.shape[:1] == labelled.shape}
     shared = {name: column.values for name, column in found.items() if name not in long}
     if not long:
@@ -218,10 +223,10 @@ def _grouped(model: Model, data: Data, request: Request) -> Task:
     lengths = np.bincount(codes)
     rows = None if np.all(codes[1:] >= codes[:-1]) else np.argsort(codes, kind="stable")
     request = request._replace(init=_by_key(request.init, keys), fixed=_by_key(request.fixed, keys))
-    builder = _builder(model, layout, request, len(lengths))
+    builder = _builder(model, layout, codings_of(found), request, len(lengths))
     builder.dropped = int(np.sum(~labelled))
     parts = builder.ragged(long, lengths, np.arange(len(lengths)), {}, shared, rows)
-    return builder.task(parts, len(lengths), labels_of(found), keys)
+    return builder.task(parts, len(lengths), codings_of(found), keys)
 
 
 def _by_key(values: Values | None, keys: Mapping[str, np.ndarray]) -> Values | None:
@@ -237,7 +242,9 @@ def _by_key(values: Values | None, keys: Mapping[str, np.ndarray]) -> Values | N
     return {name: aligned(values[name]) for name in values}
 
 
-def _listed(model: Model, datasets: Sequence[Data], request: Request) -> Task:
+def _listed(
+    model: Model, datasets: Sequence[Data], request: Request, labels: Codings | None
+) -> Task:
     if request.batch is not True:
         raise ModelError("A list of data sets has no shared columns. Use batch=True.")
     if not datasets:
@@ -248,7 +255,7 @@ def _listed(model: Model, datasets: Sequence[Data], request: Request) -> Task:
         long = {columns.ARRAY: np.concatenate(datasets)}
         lengths = np.array(list(map(len, datasets)))
         layout = model.layout({columns.ARRAY: datasets[lengths.argmax()]}, lambda _: False)
-        builder = _builder(model, layout, request, len(lengths))
+        builder = _builder(model, layout, {}, request, len(lengths))
         members = np.arange(len(lengths))
         parts = builder.ragged(long, lengths, members, {}, {}) if lengths.any() else []
         return builder.task(parts, len(lengths), {})
@@ -259,9 +266,12 @@ def _listed(model: Model, datasets: Sequence[Data], request: Request) -> Task:
         weights = [weights] * len(raws)
     if len(weights) != len(raws):
         raise DataError(f"There are {len(raws)} data sets but {len(weights)} sets of weights.")
-    found = [read_arrays(raw, layout, each) for raw, each in zip(raws, weights, strict=True)]
-    labels = _pool_labels(found)
-    builder = _builder(model, layout, request, len(found))
+    found = [read_arrays(raw, layout, w, labels) for raw, w in zip(raws, weights, strict=True)]
+    labels = pairing.pooled(map(codings_of, found))
+    for i in range(len(found)):  # a code must mean the same in every member
+        if codings_of(found[i]) != labels:
+            found[i] = read_arrays(raws[i], layout, weights[i], labels)
+    builder = _builder(model, layout, labels, request, len(found))
     arrays = [{name: column.values for name, column in each.items()} for each in found]
 
     if is_traced():
@@ -303,15 +313,3 @@ def _first_layout(model: Model, raws: Sequence[Mapping[str, Data]]) -> Layout:
         except DataError:
             continue
     return model.layout(raws[-1], lambda _: False)
-
-
-def _pool_labels(found: list[dict[str, columns.Column]]) -> Codings:
-    """Recode categorical columns, so that a code means the same in every member."""
-    pooled: dict[str, set[Hashable]] = defaultdict(set)
-    for each in found:
-        for name, own in labels_of(each).items():
-            pooled[name].update(own)
-    labels = {name: columns.in_order(seen) for name, seen in pooled.items()}
-    for each in found:
-        each.update({name: columns.recode(name, each[name], labels[name]) for name in labels})
-    return labels

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from estimax.data.columns import describe, rows_named
+from estimax.data.columns import ARRAY, SEPARATOR, describe, rows_named
 from estimax.environment import suspended
 from estimax.errors import DataError, ModelError, listed
-from estimax.model.model import Codings
+from estimax.model.breaches import breaches
 from estimax.model.objective import WEIGHTS, Inputs, Objective, loaded
 from estimax.model.repair import repaired
+from estimax.model.task import Task
 from estimax.solve.surface import scatter
 from estimax.types import Numbers
 
@@ -23,14 +24,10 @@ def _rows(flags: ArrayLike) -> np.ndarray:
     return np.flatnonzero(flags.reshape(len(flags), -1).any(axis=1))
 
 
-def bad_values(
-    objective: Objective,
-    inputs: Inputs,
-    numbering: np.ndarray | None = None,
-    labels: Codings | None = None,
-) -> DataError:
-    """`numbering` gives the users' own number for each row, if some were dropped."""
-    inputs = {name: np.asarray(values, float) for name, values in inputs.items()}
+def bad_values(task: Task, inputs: Inputs | None = None) -> DataError:
+    """For one data set, or for other `inputs` in the place of its own."""
+    objective, numbering = task.objective, task.kept
+    inputs = {name: np.asarray(values, float) for name, values in (inputs or task.arrays).items()}
 
     def named(name: str, flags: ArrayLike) -> str:
         rows = _rows(flags)
@@ -44,7 +41,8 @@ def bad_values(
         if name == WEIGHTS:
             return DataError(f"Weights must be finite and not negative: see {named(name, fault)}.")
         if np.isnan(values).any():
-            where = f"{describe(name)}, {named(name, np.isnan(values))}"
+            source, gaps = _origin_of_gaps(task, name, np.isnan(values))
+            where = f"{describe(source)}, {named(name, gaps)}"
             return DataError(
                 f'There are missing values in {where}. Pass missing="drop" to omit them.'
             )
@@ -62,8 +60,8 @@ def bad_values(
     if match is None:
         return DataError(f"An index is out of range: {found}")
     index, length = int(match[1]), int(match[2])
-    for name, own in (labels or {}).items():
-        if len(own) > length and (inputs[name] == index).any():
+    for name, own in task.labels.items():
+        if name in inputs and len(own) > length and (inputs[name] == index).any():
             return DataError(
                 f"The model uses index {index} on an axis of length {length}, because "
                 f"{describe(name)} has {len(own)} labels: {listed(map(repr, own))}. "
@@ -79,6 +77,19 @@ def bad_values(
         f"{' (see ' + listed(places) + ')' if places else ''}. Indices count from 0: subtract 1 "
         "from codes that start at 1, make the column categorical, or lengthen the parameter."
     )
+
+
+def _origin_of_gaps(task: Task, name: str, gaps: np.ndarray) -> tuple[str, np.ndarray]:
+    """The user's own column behind the gaps in one that was made from it, as by a formula."""
+    table = task.table()
+    for other, column in table.items():
+        is_named = other != name and re.search(rf"(?<![\w.]){re.escape(other)}(?!\w)", name)
+        is_part = name == ARRAY or other.startswith(name + SEPARATOR)
+        if (is_named or (is_part and other != name)) and column.values.shape == gaps.shape[:1]:
+            own = np.isnan(np.asarray(column.values, float))
+            if own.any() and np.isin(_rows(own), _rows(gaps)).all():
+                return other, own
+    return name, gaps
 
 
 def _ever_finite(objective: Objective, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
@@ -101,26 +112,37 @@ def ever_finite(objective: Objective, inputs: Inputs) -> tuple[np.ndarray, np.nd
 def show_nan(objective: Objective, inputs: Inputs, x: jax.Array) -> None:
     """If the caller has turned on `jax_debug_nans`, let it stop at their own line."""
     if suspended().get(jax.debug_nans):
-        objective.model.terms(objective.at(x, inputs), objective.view(inputs))
+        with objective.viewing(inputs) as view:
+            objective.model.terms(objective.at(x, inputs), view)
 
 
-def impossible(
-    objective: Objective, inputs: Inputs, numbering: np.ndarray | None = None
-) -> ValueError:
+def impossible(task: Task) -> ValueError:
     """Blame rows only if no start gives them a finite density."""
-    inputs = {name: np.asarray(values, float) for name, values in inputs.items()}
+    objective, numbering = task.objective, task.kept
+    inputs = {name: np.asarray(values, float) for name, values in task.arrays.items()}
     show_nan(objective, inputs, objective.start(inputs))
     seen, whole = ever_finite(objective, inputs)
+    broken = breaches(objective, inputs, objective.start(inputs))
+    rules = f" At the start a rule is broken: {listed(sorted(broken))}." if broken else ""
     if seen.all():
         part = "prior" if whole.any() else "log-density"
         return ModelError(
             f"The {part} is not finite at the start, nor at {len(whole) - 1} other points that "
             "were tried. Pass init= with values at which it is, and check any fixed= values."
+            + rules
         )
+    for name in objective.limits:
+        if (infinite := np.isinf(inputs[name])).any():
+            rows = _rows(infinite)
+            where = (
+                f"{describe(name)}, {rows_named(rows if numbering is None else numbering[rows])}"
+            )
+            rules += f" There are infinite values in {where}."
     if not objective.term_shape:
         return DataError(
             "The log-density is not finite at any start that was tried, so an observation may be "
             "impossible under the model. Return one term for each row to see which, or pass init=."
+            + rules
         )
     rows = _rows(~seen) + objective.n_rows - objective.n_terms
     values = listed(
@@ -130,7 +152,7 @@ def impossible(
     return DataError(
         f"Under this model, {rows_named(rows if numbering is None else numbering[rows])} cannot "
         f"occur: the log-density there is not finite at any start that was tried. In the first, "
-        f"{values}. Correct the data, or use a model whose support includes it."
+        f"{values}. Correct the data, or use a model whose support includes it.{rules}"
     )
 
 

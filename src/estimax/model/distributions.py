@@ -1,5 +1,7 @@
 """NumPyro's log-densities, with the checks that it skips inside `jit`."""
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +22,7 @@ def unwrapped(distribution: dist.Distribution) -> dist.Distribution:
 
 
 def log_prob(distribution: dist.Distribution, value: ArrayLike) -> Array:
-    """Minus infinity outside the support, and NaN where the parameters are not allowed."""
+    """Minus infinity outside the support."""
     inner = unwrapped(distribution)
     if isinstance(inner, dist.MaskedDistribution | dist.Unit):  # any value is allowed there
         return distribution.log_prob(value)
@@ -29,19 +31,29 @@ def log_prob(distribution: dist.Distribution, value: ArrayLike) -> Array:
     result = distribution.log_prob(value)
     if not constraints.is_dependent(distribution.support):
         result = jnp.where(distribution.support(value), result, -np.inf)
-    for name, constraint in inner.arg_constraints.items():
-        ordinary = not constraints.is_dependent(constraint) and constraint.event_dim == 0
-        if ordinary and constraint is not constraints.real and name in vars(inner):
-            argument = vars(inner)[name]
-            allowed = constraint(argument)
-            if isinstance(inner, dist.Poisson):
-                allowed |= argument == 0
-            if distribution.event_dim:  # each event is judged alone
-                batch = distribution.shape()[: len(distribution.shape()) - inner.event_dim]
-                allowed = jnp.broadcast_to(allowed, batch)
-                allowed = jnp.all(allowed, axis=range(inner.event_dim - distribution.event_dim, 0))
-            result = jnp.where(allowed, result, np.nan)
+    # `validity` checks the other arguments, but lets a bare density estimate a number of trials.
+    if "total_count" in inner.arg_constraints and distribution.event_dim == inner.event_dim:
+        result = jnp.where(inner.arg_constraints["total_count"](inner.total_count), result, np.nan)
     return result
+
+
+def nested(distribution: dist.Distribution) -> Iterator[dist.Distribution]:
+    """It, and every distribution that it is built on."""
+    yield distribution
+    parts = jax.tree.leaves(
+        list(vars(distribution).values()), is_leaf=lambda each: isinstance(each, dist.Distribution)
+    )
+    for part in parts:
+        if isinstance(part, dist.Distribution):
+            yield from nested(part)
+
+
+def unmasked(distribution: dist.Distribution, shape: tuple[int, ...]) -> Array | None:
+    """Which rows of log-densities of this `shape` count, or None if it has no mask."""
+    if not isinstance(inner := unwrapped(distribution), dist.MaskedDistribution) or not shape:
+        return None
+    whole = shape + distribution.event_shape[: distribution.event_dim - inner.event_dim]
+    return jnp.broadcast_to(inner._mask, whole).reshape(shape[0], -1).any(axis=1)
 
 
 def count_trials(distribution: dist.Distribution) -> None:
@@ -62,3 +74,12 @@ def bounds(distribution: dist.Distribution) -> tuple[Numbers | float, Numbers | 
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     return getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
+
+
+def is_binary(found: dist.Distribution) -> bool:
+    return isinstance(unwrapped(found).support, type(constraints.boolean))
+
+
+def ends(found: dist.Distribution) -> tuple[Numbers | float, Numbers | float]:
+    """The least and the greatest value that a distribution gives."""
+    return (0, 1) if is_binary(found) else bounds(found)

@@ -1,7 +1,7 @@
 """Gamma functions in plain arithmetic, which vectorises and compiles quickly."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +9,7 @@ from jax import Array
 from jax.scipy.special import gammaln
 
 SHIFT = 8  # from here up, the asymptotic series reach double precision
+_SERIES_BELOW = 0.01  # nearer to zero than this, a ratio is taken from its Taylor series
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 
 
@@ -70,3 +71,28 @@ def log_beta(a: Array, b: Array) -> Array:
     stirling = s - (z - 0.5) * jnp.log1p(s / z) - s * jnp.log(z + s)
     stirling += stirling_tail(1 / z) - stirling_tail(1 / (z + s))
     return gammaln(small) + jnp.where(far, stirling, gammaln(large) - gammaln(small + large))
+
+
+def over_argument(function: Callable[[Array], Array], coefficients: list[float], t: Array) -> Array:
+    """`function(t) / t`, with every derivative right at zero."""
+    small = jnp.abs(t) < _SERIES_BELOW
+    far = jnp.where(small, 1, t)
+    return jnp.where(small, polynomial(coefficients, jnp.where(small, t, 0)), function(far) / far)
+
+
+def log1p_ratio(t: Array) -> Array:
+    return over_argument(jnp.log1p, [(-1) ** k / (k + 1) for k in range(9)], t)
+
+
+def expm1_ratio(t: Array) -> Array:
+    return over_argument(jnp.expm1, [1 / math.factorial(k + 1) for k in range(8)], t)
+
+
+def log_rising(y: Array | float, alpha: Array) -> Array:
+    """log(Γ(r + y) / (Γ(r) r^y)) for r = 1 / alpha. Unlike two `gammaln`, it is exact at 0."""
+    shifted = alpha / (1 + SHIFT * alpha)
+    between = math.prod(1 + y * (alpha / (1 + j * alpha)) for j in range(SHIFT))
+    t = shifted * y
+    tails = stirling_tail(shifted / (1 + t)) - stirling_tail(shifted)
+    stirling = log1p_ratio(t) * (y + (y - 0.5) * t) - y + tails
+    return stirling + y * jnp.log1p(SHIFT * alpha) - jnp.log(between)

@@ -58,5 +58,5 @@ def _proof(objective: Objective) -> RowProof:
 
     model = objective.model
     sizes = {n for shape in (*rest.values(), *dict(model.entries.shapes).values()) for n in shape}
-    key = "rows", objective.signature.layout, objective.rows, tuple(rest.values())
+    key = "rows", objective.signature.form[:2], objective.rows, tuple(rest.values())
     return model.cached(key, lambda: RowProof(trace, sizes, model.stochastic))

@@ -3,8 +3,8 @@
 import inspect
 import math
 from annotationlib import Format
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -13,24 +13,30 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from estimax.data import columns
-from estimax.data.columns import Column, Labels
-from estimax.data.layout import Layout, discover, present
+from estimax.data import columns, pairing
+from estimax.data.layout import Layout, discover, presented, with_labels
 from estimax.environment import callers_settings, lenient, suspended
 from estimax.errors import DataError, ModelError, unknown
-from estimax.model.distributions import log_prob
+from estimax.model.distributions import log_prob, unmasked
 from estimax.model.entries import Entries
 from estimax.model.namespace import Namespace, Values
 from estimax.model.parameters import Parameter
 from estimax.model.priors import Prior, Priors
+from estimax.model.snapshot import Snapshot, snapshot
+from estimax.model.validity import checking
 from estimax.types import Data
 
-type Codings = Mapping[str, Labels]  # for each categorical column, what its codes stand for
 type Simulator = Callable[[Array, Namespace, Data], Data]
+
+# JAX keeps the traces of a user's own `jit`, `scan` and `cond`, even if what they read has changed.
+_STATE = jax.make_user_context(None)
+_DERIVED = ("entries", "prior", "objectives", "_memo", "_snapshot", "_state")
 
 
 class Model:
     """A log-density with named parameters. It is immutable and holds no data.
+
+    Its functions may read globals, closures and attributes. Each call sees them as they then are.
 
     Args:
         log_density: `log_density(p, data)`, written with JAX. It returns one term for each
@@ -67,7 +73,10 @@ class Model:
     prior: Prior
     inner: Model | None = None  # of one plain observation, if this is built on such a model
     is_unbounded: Callable[[np.ndarray], bool] | None  # tells from the outcome that no MLE exists
+    objectives: dict[Hashable, Any]  # with their compiled code, which is thus freed with the model
     _memo: dict[Hashable, Any]
+    _snapshot: Snapshot | None = None
+    _state: Hashable = None
 
     def __init__(
         self,
@@ -112,20 +121,31 @@ class Model:
             entries=Entries(shapes, levels),
             prior=Prior(kinds, priors),
             is_unbounded=None,
+            objectives={},
             _memo={},
+            _snapshot=None,
         )
 
     @lenient
     def log_likelihood(self, params: Values, data: Data) -> Array:
         """The sum of the log-density's terms. Like the two below, it is a pure JAX function."""
-        layout, read = self.read(data)
-        view = present(layout, {name: column.values for name, column in read.items()})
-        return jnp.sum(self.terms(self.named(params), view))
+        self.refresh()
+        raws = columns.split(self.prepare(data))
+        layout = self.layout(raws, lambda _: False)
+        found = pairing.read_all(raws, dict(layout))
+        arrays = {name: column.values for name, column in found.items()}
+        with (
+            self.running(),
+            presented(*with_labels(layout, pairing.codings_of(found)), arrays) as view,
+        ):
+            return jnp.sum(self.terms(self.named(params), view))
 
     @lenient
     def log_prior(self, params: Values) -> Array:
         """The log prior density on the declared scale, with no Jacobian."""
-        return jnp.asarray(self.prior.log_prob(self.named(params)), float)
+        self.refresh()
+        with self.running():
+            return jnp.asarray(self.prior.log_prob(self.named(params)), float)
 
     def log_joint(self, params: Values, data: Data) -> Array:
         """The log-likelihood plus the log-prior."""
@@ -168,6 +188,15 @@ class Model:
             raise ModelError(f"The log-density must return a real JAX array, not {kind}.")
         return jnp.asarray(found, float)
 
+    def counted(self, p: Namespace, view: Data) -> Array | None:
+        """Which terms are observations, if a mask leaves some out."""
+        if self.observed is None:
+            return None
+        found = self.log_density(p, view)
+        shape = jnp.shape(self.response(view))
+        rows = jnp.broadcast_shapes(found.batch_shape, shape[: len(shape) - found.event_dim])
+        return unmasked(found, rows)
+
     def response(self, view: Data) -> Array:
         if (self.observed is True) == isinstance(view, Mapping):
             wanted = "one array" if self.observed is True else "a table or a mapping"
@@ -191,26 +220,42 @@ class Model:
     def layout(self, raws: Mapping[str, Data], batched: Callable[[str], bool]) -> Layout:
         def trace(view: Data) -> None:
             kinds = vars(self.params)
-            self.terms(Namespace({name: jnp.ones(kinds[name].shape) for name in kinds}), view)
-            for kind in kinds.values():
-                if callable(kind.init):
-                    kind.init(view)
+            with self.running():
+                self.terms(Namespace({name: jnp.ones(kinds[name].shape) for name in kinds}), view)
+                for kind in kinds.values():
+                    if callable(kind.init):
+                        kind.init(view)
 
         # The user's JAX settings are in the key, since stricter ones may refuse the same trace.
         key = "layout", tuple(suspended().items()), *raws
         return self.cached(key, lambda: discover(trace, raws, batched))
 
-    def read(self, data: Data, labels: Codings | None = None) -> tuple[Layout, dict[str, Column]]:
-        """The columns of one data set that this model uses, coded by `labels` if given."""
-        raws = columns.split(self.prepare(data))
-        layout = self.layout(raws, lambda _: False)
-        return layout, columns.read_all(raws, dict(layout), labels)
+    def declaration(self) -> dict[str, object]:
+        """All that the model was given."""
+        return {name: value for name, value in vars(self).items() if name not in _DERIVED}
+
+    def refresh(self) -> None:
+        """Forget what was learnt by tracing, unless nothing that the model can read has changed.
+
+        Every verb starts with this. Compiled code survives if its program comes out the same.
+        """
+        if self.inner is not None:
+            self.inner.refresh()
+        if (now := snapshot(self)) is None or now != self._snapshot:
+            prior = Prior(vars(self.params), self.priors)
+            vars(self).update(prior=prior, _memo={}, _snapshot=now, _state=object())
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The context in which the model's functions are called."""
+        with _STATE(self._state), checking():
+            yield
 
     def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
-        """Whatever is traced or compiled for a model lives here, and so is freed with it."""
-        if key not in self._memo:
-            self._memo[key] = build()
-        return self._memo[key]
+        """For what holds until the model changes."""
+        if key not in (memo := self._memo):
+            memo[key] = build()
+        return memo[key]
 
     @staticmethod
     def _checked(found: object) -> dist.Distribution:
@@ -225,7 +270,7 @@ class Model:
         raise AttributeError("A Model is immutable. Make a changed copy with model.replace(...).")
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_memo": {}}
+        return vars(self) | {"objectives": {}, "_memo": {}, "_snapshot": None, "_state": None}
 
     def __repr__(self) -> str:
         size = sum(math.prod(kind.free_shape) for kind in vars(self.params).values())

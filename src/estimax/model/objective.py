@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -12,19 +13,24 @@ import numpy as np
 from jax import Array
 from jax.experimental import checkify
 from jax.extend.core import JaxprEqn
+from numpyro.distributions import OrderedLogistic
 
 from estimax.data.arrays import floats, padded
 from estimax.data.columns import describe
-from estimax.data.layout import Layout, blaming_shapes, present
+from estimax.data.layout import Layout, blaming_shapes, presented
+from estimax.data.text import Codebook
 from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, explained
 from estimax.model import special
 from estimax.model.differentiable import Completed, ModelFunction, has_all_derivatives, is_ordinary
+from estimax.model.distributions import unwrapped
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
+from estimax.model.parameters import Ordered
 from estimax.model.repair import repaired
 from estimax.model.space import Space
-from estimax.structure import primitives
+from estimax.model.stamps import Form, stamp
+from estimax.structure import codes, primitives
 from estimax.structure.indices import index_checks
 from estimax.structure.program import Program, has_custom_derivative, library_name, nested
 
@@ -48,6 +54,11 @@ class Signature(NamedTuple):
     fixed: bytes
     weights: Weighting
     repair: bool = False  # whether 0 * inf is 0, and in derivatives 0 * NaN too; it costs speed
+    codebook: Codebook = ()
+
+    @property
+    def form(self) -> Form:
+        return Form(self.layout, self.codebook, self.shapes)
 
 
 def loaded(arrays: Inputs, size: int | None = None) -> Inputs:
@@ -58,7 +69,11 @@ def loaded(arrays: Inputs, size: int | None = None) -> Inputs:
 
 
 def objective_for(model: Model, signature: Signature) -> Objective:
-    return model.cached(signature, lambda: Objective(model, signature))
+    """The one that is already compiled, if the model still computes what it did then."""
+    known = model.objectives.get(signature)
+    if known is None or known.stamp != stamp(model, signature.form):
+        known = model.objectives[signature] = Objective(model, signature)
+    return known
 
 
 class Objective:
@@ -68,12 +83,14 @@ class Objective:
     kinked: Whether the target could have a kink or a cliff; `cornered`, whether it probably has.
     steep: Whether its slopes could be 0 * inf where its value is finite.
     is_unusual: Whether it has steps that JAX may not differentiate in every way.
+    limits: The columns of rows that may hold infinities.
     notes: What a result should say about how its derivatives were taken.
     """
 
     @lenient
     def __init__(self, model: Model, signature: Signature):
-        self.model, self.signature = model, signature
+        self.model, self.signature, self.stamp = model, signature, stamp(model, signature.form)
+        self._memo: dict[Hashable, Any] = {}
         kinds = vars(model.params) if signature.target == "likelihood" else model.prior.kinds
         self.space = Space(kinds, model.entries, np.frombuffer(signature.fixed, bool))
         self.shapes = {
@@ -87,13 +104,14 @@ class Objective:
         columns = dict(zip(sorted(self.shapes), program.arguments[1], strict=True))
         used = {i for step in program.steps for i in step.inputs}.union(program.outputs)
         self.unused = {name for name, i in columns.items() if i not in used}
+        self.limits = codes.limits(program, columns, program.arguments[0])
         self._codes = [columns[name] for name, kind in signature.layout if kind is int]
         self._indexes = index_checks(program, self._codes) is not None
 
         programs = [program]
         if signature.target != "likelihood" and model.priors is not None:
             with explained("A prior"):
-                programs.append(Program(self._raw_prior, self._abstract(), {}, whole=_is_opaque))
+                programs.append(Program(self._raw_prior, self.abstract(), {}, whole=_is_opaque))
         moving = [eqn for each in programs for eqn in _acting_on_parameters(each)]
         names = {eqn.primitive.name for outer in moving for eqn in nested(outer, _is_smooth)}
         self.kinked, self.cornered = (
@@ -155,11 +173,21 @@ class Objective:
     def data(self, inputs: Inputs, *more: str) -> Inputs:
         return {name: inputs[name] for name in (*self.shapes, KEY, *more) if name in inputs}
 
-    def view(self, inputs: Inputs) -> Any:
-        return present(self.signature.layout, inputs)
+    @contextmanager
+    def viewing(self, inputs: Inputs) -> Iterator[Any]:
+        """The data as the model sees them. Call the model's functions inside this."""
+        layout, codebook = self.signature.layout, self.signature.codebook
+        with self.model.running(), presented(layout, codebook, inputs) as view:
+            yield view
 
-    def start(self, inputs: Inputs) -> Array:
-        return self.space.unconstrain(inputs[GIVEN], self.view(inputs))
+    def evaluate(self, p: Namespace, inputs: Inputs) -> Any:
+        """What the user's function returns: with `observed=`, a distribution."""
+        with self.viewing(inputs) as view:
+            return self.model.log_density(p, view)
+
+    def start(self, inputs: Inputs, given: Array | None = None) -> Array:
+        with self.viewing(inputs) as view:
+            return self.space.unconstrain(inputs[GIVEN] if given is None else given, view)
 
     def landmarks(self, inputs: Inputs) -> Array:
         """Values from across the first few columns, where a location parameter might belong."""
@@ -167,12 +195,38 @@ class Objective:
         return jnp.concatenate([values[:: -(-len(values) // 32)] for values in flat])
 
     def n_obs(self, inputs: Inputs) -> Array:
-        if self.signature.weights is None:
-            return jnp.asarray(self.n_terms, float)
-        weights = inputs[WEIGHTS]
-        return jnp.sum(
-            weights if self.signature.weights == "frequency" else weights > 0, dtype=float
-        )
+        return jnp.sum(self.counts(inputs))
+
+    def counts(self, inputs: Inputs) -> Array:
+        """How many observations each term stands for."""
+        counts = inputs[WEIGHTS] if self.signature.weights else jnp.ones(self.n_terms)
+        counts = 1.0 * (counts > 0) if self.signature.weights == "sampling" else counts
+        mask = self._counted(self.given(inputs), inputs) if self._is_masked else None
+        return counts if mask is None else counts * mask
+
+    def _counted(self, p: Namespace, inputs: Inputs) -> Array | None:
+        with self.viewing(inputs) as view:
+            return self.model.counted(p, view)
+
+    @cached_property
+    def _is_masked(self) -> bool:
+        return jax.eval_shape(self._counted, self.abstract(), dict(self.example())) is not None
+
+    @cached_property
+    def code_use(self) -> codes.CodeUse:
+        program, kinds = self.trace(self.shapes, _is_opaque), self.space.kinds
+        parameters = dict(zip(kinds, program.arguments[0], strict=True))
+        columns = dict(zip(sorted(self.shapes), program.arguments[1], strict=True))
+        ordered = [i for name, i in parameters.items() if isinstance(kinds[name], Ordered)]
+        found = codes.code_use(program, columns, list(parameters.values()), ordered)
+
+        def visit(p: Namespace, inputs: Inputs) -> None:
+            if isinstance(unwrapped(self.evaluate(p, inputs)), OrderedLogistic):
+                found.ranked.add(self.model.outcome or "")
+
+        if self.model.observed is not None:
+            jax.eval_shape(visit, self.abstract(), dict(self.example()))
+        return found
 
     def faults(self, inputs: Inputs) -> dict[str, Array]:
         """Which values of each column cannot be used."""
@@ -180,7 +234,8 @@ class Objective:
         for name, kind in self.signature.layout:
             values = inputs[name]
             # An array that is not one of the rows may hold infinite bin edges or limits.
-            found[name] = ~jnp.isfinite(values) if name in self.rows else jnp.isnan(values)
+            is_plain = name in self.rows and name not in self.limits
+            found[name] = ~jnp.isfinite(values) if is_plain else jnp.isnan(values)
             if kind is not float:
                 # JAX counts a negative index from the end, but in data it marks a missing code.
                 found[name] |= (values.astype(kind) != values) | ((values < 0) & self._indexes)
@@ -212,7 +267,9 @@ class Objective:
         return self.variant(shapes=tuple(shapes), **changes)
 
     def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
-        return self.model.cached((self.signature, key), build)
+        if key not in self._memo:
+            self._memo[key] = build()
+        return self._memo[key]
 
     @property
     def is_light(self) -> bool:
@@ -232,17 +289,20 @@ class Objective:
     ) -> Program:
         """The program from the parameters, and columns of these shapes, to the terms."""
         data = {name: jax.ShapeDtypeStruct(shape, float) for name, shape in shapes.items()}
-        return Program(self._raw_terms, self._abstract(), data, whole=whole)
+        return Program(self._raw_terms, self.abstract(), data, whole=whole)
 
-    def _abstract(self) -> Namespace:
+    def abstract(self) -> Namespace:
+        """The parameters, as shapes to trace with."""
         return Namespace({n: jax.ShapeDtypeStruct(s, float) for n, s in self.model.entries.shapes})
 
     def _raw_terms(self, p: Namespace, data: Inputs) -> Array:
-        return self.model.terms(p, self.view(data), data.get(KEY))
+        with self.viewing(data) as view:
+            return self.model.terms(p, view, data.get(KEY))
 
     def _raw_prior(self, p: Namespace, _: Inputs) -> Array:
         constant = [name for name in p if not self.space.varies(name)]
-        return jnp.asarray(self.model.prior.log_prob(p, constant), float)
+        with self.model.running():
+            return jnp.asarray(self.model.prior.log_prob(p, constant), float)
 
     def _weighted(self, terms: Array, inputs: Inputs) -> Array:
         if self.signature.weights is None:
@@ -296,7 +356,7 @@ class Objective:
         with suppress(ModelError):  # it has no derivative at all, which matters only if one is used
             asked = [(parts[1], self.data(example, WEIGHTS)), (parts[2], {})]
             if any(
-                part.lacks_hessian(self._abstract(), data) for part, data in asked[: len(programs)]
+                part.lacks_hessian(self.abstract(), data) for part, data in asked[: len(programs)]
             ):
                 self.notes += ("Second derivatives are finite differences of the gradient.",)
 
@@ -328,7 +388,7 @@ def _is_smooth(eqn: JaxprEqn) -> bool:
 
 
 def _is_opaque(eqn: JaxprEqn) -> bool:
-    return has_custom_derivative(eqn) or _is_smooth(eqn)
+    return has_custom_derivative(eqn) or _is_smooth(eqn) or codes.asks_if_infinite(eqn)
 
 
 def _acting_on_parameters(program: Program) -> list[JaxprEqn]:

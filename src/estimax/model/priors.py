@@ -15,9 +15,10 @@ from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
 from estimax.errors import ModelError, explained, unknown
-from estimax.model.distributions import bounds, log_prob, unwrapped
+from estimax.model.distributions import bounds, log_prob, nested, unwrapped
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Correlation, Covariance, Interval, Ordered, Parameter, Simplex
+from estimax.model.tails import log_between, log_tails
 
 type PriorPart = dist.Distribution | Callable[[Namespace], dist.Distribution]
 type Priors = Mapping[str, PriorPart] | Callable[[Namespace], ArrayLike] | None
@@ -108,6 +109,10 @@ class Prior:
                 kinds[name].init = kind.init
         return kinds
 
+    def is_flat(self, name: str) -> bool:
+        """Whether the prior of `name` may have infinite mass."""
+        return name not in self.parts or self._traits[name].improper
+
     def improper(self, name: str) -> str | None:
         """Why the prior of `name` is not known to integrate to one, if it is not."""
         if self.function is not None:
@@ -135,10 +140,8 @@ class Prior:
         mass: Array | float = 0.0
         if traits.renormalised:
             inner = unwrapped(distribution)
-            low, high = bounds(inner)
-            above = inner.cdf(jnp.clip(kind.high, low, high)) if traits.cuts_high else 1.0
-            below = inner.cdf(jnp.clip(kind.low, low, high)) if traits.cuts_low else 0.0
-            mass = jnp.log(above - below)
+            below = log_tails(inner, kind.low if traits.cuts_low else -np.inf)
+            mass = log_between(below, log_tails(inner, kind.high if traits.cuts_high else np.inf))
             if distribution.event_dim:
                 events = tuple(range(-distribution.event_dim, 0))
                 mass = jnp.sum(jnp.broadcast_to(mass, kind.shape), axis=events)
@@ -171,7 +174,7 @@ class Prior:
                     support=type(inner.support),
                     renormalised=(cuts_low or cuts_high) and _has_cdf(inner, p[name]),
                     exchangeable=inner.shape()[-1:] in ((), (1,)),
-                    improper=isinstance(inner, dist.ImproperUniform),
+                    improper=any(map(_is_flat, nested(inner))),
                 )
 
         abstract = {n: jax.ShapeDtypeStruct(k.shape, float) for n, k in self._declared.items()}
@@ -182,7 +185,14 @@ class Prior:
 
 def _has_cdf(distribution: dist.Distribution, value: Array) -> bool:
     try:
-        distribution.cdf(value)
-    except NotImplementedError:
+        log_tails(distribution, value)
+    except ModelError:
         return False
-    return not distribution.event_dim
+    return True
+
+
+def _is_flat(distribution: dist.Distribution) -> bool:
+    """`.mask(False)` is NumPyro's way to write a flat prior."""
+    if isinstance(distribution, dist.MaskedDistribution):
+        return isinstance(distribution._mask, Tracer) or not np.all(distribution._mask)
+    return isinstance(distribution, dist.ImproperUniform | dist.Unit)

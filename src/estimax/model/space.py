@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from estimax.data.index import by_level
 from estimax.errors import ModelError
 from estimax.model.entries import Entries
 from estimax.model.namespace import Namespace, Values
@@ -36,6 +37,7 @@ class Space:
             else:
                 self._free[name] = np.full(math.prod(kind.free_shape), not held.any())
         self.size = sum(int(free.sum()) for free in self._free.values())
+        self.owners = [name for name, free in self._free.items() for _ in range(free.sum())]
         self._moving = sum(getattr(kind, "limits", None) is not None for kind in kinds.values())
         self.scalar = all(kind.shape == () for kind in self.kinds.values())
         ends = [
@@ -169,7 +171,12 @@ def assign(
             raise ModelError(f"{option} must map names to values, such as {example}.")
         for label in values:
             name, where = entries.locate(label)
-            kind, value = kinds[name], as_numbers(values[label])
+            kind = kinds[name]
+            value = as_numbers(
+                by_level(
+                    f"{option}[{label!r}]", values[label], kind.levels if label == name else ()
+                )
+            )
             if label != name:
                 kind = _entry_kind(kind, name, int(where) - entries.slices[name].start)
             lead = (count,) if count is not None and value.ndim > len(kind.shape) else ()

@@ -1,7 +1,7 @@
 """One data set or many, read and bound to a model: what every verb works on."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -9,14 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from estimax.data import columns
+from estimax.data import columns, pairing
 from estimax.data.arrays import Picked, Ragged, cut, pick
-from estimax.data.columns import Labels
-from estimax.data.layout import Layout
+from estimax.data.index import for_rows
+from estimax.data.layout import Layout, with_labels
+from estimax.data.pairing import Codings, codings_of
 from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, check_choice, unknown
 from estimax.model.independence import require_independent, require_terms
-from estimax.model.model import Codings, Model
+from estimax.model.model import Model
 from estimax.model.namespace import Values
 from estimax.model.objective import (
     GIVEN,
@@ -89,16 +90,7 @@ class Task:
     kept: np.ndarray | None = None  # the rows of `data` in use, if not each one once
     dropped: int = 0
     data: Data = None  # as it was given, for columns that the model does not read
-
-    def __post_init__(self) -> None:
-        if isinstance(observed := self.model.observed, str):
-            columns.refuse_reordered(observed, self.labels.get(observed))
-        for name in self.parts[0].objective.unused.intersection(self.labels):
-            raise ModelError(
-                f"The model reads {columns.describe(name)} to no effect, as when it is compared "
-                f"with a label. The model sees codes: 0 for {self.labels[name][0]!r}, and so on in "
-                "sorted order. Compare with a code, or index with the column."
-            )
+    original: Data = None  # the user's own object, if `data` is a copy from the time of the call
 
     @property
     def objective(self) -> Objective:
@@ -161,6 +153,12 @@ class Task:
                 parts.append(Part(objective, some, shared, place[old[chosen]]))
         return replace(self, parts=tuple(parts), count=len(members))
 
+    def compiled_for(self, index: int) -> tuple[Objective, Inputs]:
+        """One member's objective and inputs, with any padding, so that its part's code serves."""
+        objective, own, shared, members = next(p for p in self.parts if index in p.members)
+        place = int(np.argmax(members == index))
+        return objective, shared | {n: cut(a, place, place + 1)[0] for n, a in own.items()}
+
     def member(self, index: int) -> Task:
         """One member of a batch as a task of its own, without any padding."""
         for objective, own, shared, members in self.parts:
@@ -199,32 +197,55 @@ def bind(model: Model, signature: Signature, arrays: Inputs, request: Request) -
 
 
 def read_arrays(
-    raws: dict[str, Data], layout: Layout, weights: Weights, labels: Codings | None = None
+    raws: dict[str, Data],
+    layout: Layout,
+    weights: Weights,
+    labels: Codings | None = None,
+    by_row: Iterable[str] | None = None,
 ) -> dict[str, columns.Column]:
-    """The columns in use, with the weights as one more."""
-    found = columns.read_all(raws, dict(layout), labels)
+    """The columns in use, with the weights as one more.
+
+    A Series of weights pairs with the index of the columns `by_row`, which by default are all.
+    """
+    found = pairing.read_all(raws, dict(layout), labels)
     if isinstance(weights, str):
         if weights not in raws:
             raise unknown("column", weights, (name for name in raws if name != columns.ARRAY))
-        found[WEIGHTS] = columns.read_all(raws, {weights: float})[weights]
+        found[WEIGHTS] = pairing.read_all(raws, {weights: float}, {})[weights]
     elif weights is not None:
-        columns.check_aligned({name: raws[name] for name, _ in layout} | {"weights": weights})
-        found[WEIGHTS] = columns.read_all({"weights": weights}, {"weights": float})["weights"]
+        holders = (columns.holder(raws[name]) for name in (raws if by_row is None else by_row))
+        own = {"weights": for_rows("the weights", weights, holders)}
+        found[WEIGHTS] = pairing.read_all(own, {"weights": float}, {})["weights"]
     return found
 
 
+def with_sound_labels(read: Callable[[Codings | None], Task], labels: Codings | None) -> Task:
+    """`read(labels)`, with codes that suit what the model does with them.
+
+    Columns that index one axis, as home and away teams do, are read again with one coding.
+    """
+    task = read(labels)
+    if not task.labels:
+        return task
+    use, shared = task.objective.code_use, dict(task.labels)
+    for name in use.ranked:
+        pairing.require_order(name, task.labels.get(name))
+    for names, places in use.alike:
+        own = {name: shared[name] for name in sorted(names) if name in shared}
+        if len(set(own.values())) > 1 and len(set().union(*own.values())) <= places:
+            shared |= dict.fromkeys(own, pairing.united(min(own), own.values()))
+    return task if shared == task.labels else read(shared)
+
+
 def unshaped(
-    model: Model, layout: Layout, request: Request, count: int | None
+    model: Model, layout: Layout, labels: Codings, request: Request, count: int | None
 ) -> tuple[Signature, Numbers]:
     """A signature that still lacks its shapes, and the starting and fixed values."""
     kinds = vars(model.params) if request.target == "likelihood" else model.prior.kinds
     options = {"init": request.init, "fixed": request.fixed}
     given, fixed = assign(kinds, model.entries, options, count)
-    return Signature(request.target, layout, (), fixed.tobytes(), None), given
-
-
-def labels_of(found: Mapping[str, columns.Column]) -> dict[str, Labels]:
-    return {name: column.labels for name, column in found.items() if column.labels is not None}
+    layout, codebook = with_labels(layout, labels)
+    return Signature(request.target, layout, (), fixed.tobytes(), None, codebook=codebook), given
 
 
 def complete_rows(arrays: Inputs, names: Sequence[str], axes: int = 1) -> np.ndarray:
@@ -234,10 +255,10 @@ def complete_rows(arrays: Inputs, names: Sequence[str], axes: int = 1) -> np.nda
 
 
 def one_data_set(model: Model, data: Data, request: Request, labels: Codings | None = None) -> Task:
-    raws = columns.split(model.prepare(data))
+    raws = pairing.narrowed(columns.split(model.prepare(data)), labels)
     layout = model.layout(raws, lambda _: False)
     found = read_arrays(raws, layout, request.weights, labels)
-    signature, given = unshaped(model, layout, request, None)
+    signature, given = unshaped(model, layout, codings_of(found), request, None)
     arrays = {name: column.values for name, column in found.items()} | {GIVEN: given}
     objective = bind(model, signature, arrays, request)
 
@@ -251,4 +272,4 @@ def one_data_set(model: Model, data: Data, request: Request, labels: Codings | N
         arrays |= {name: np.asarray(arrays[name])[kept] for name in names}
         objective = bind(model, signature, arrays, request)
     part = Part(objective, {}, arrays, np.zeros(1, int))
-    return Task(request, (part,), None, labels_of(found), kept=kept, dropped=dropped, data=data)
+    return Task(request, (part,), None, codings_of(found), kept=kept, dropped=dropped, data=data)

@@ -73,12 +73,8 @@ def progress_bar(total: int | None, unit: str) -> tqdm:
 
 
 @cache
-def _pool_of(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(worker_count(), thread_name_prefix=_THREAD_NAME)
-
-
 def _pool() -> ThreadPoolExecutor:
-    return _pool_of(os.getpid())  # threads do not survive a fork
+    return ThreadPoolExecutor(worker_count(), thread_name_prefix=_THREAD_NAME)
 
 
 def _can_hand_over() -> bool:

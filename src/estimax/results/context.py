@@ -1,17 +1,19 @@
 """What a result knows besides its numbers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from estimax.data.columns import Labels
-from estimax.errors import DataError, ModelError, listed
+from estimax.data.pairing import Codings
+from estimax.errors import ModelError, listed
 from estimax.model.batches import make_task
 from estimax.model.entries import Entries
+from estimax.model.kept import Kept
 from estimax.model.model import Model, check_model
 from estimax.model.objective import Target
+from estimax.model.stamps import Form, Stamp, require_unchanged
 from estimax.model.task import Request, Task
 from estimax.types import Data, Numbers
 
@@ -43,39 +45,59 @@ class Metadata:
         return np.frombuffer(self.fixed, bool)
 
 
+class Origin(NamedTuple):
+    """What a result's model computed at the time, and on what."""
+
+    form: Form
+    stamp: Stamp
+    rows: tuple[str, ...]  # the columns that have one value for each row
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     """Refers to a result's model and data. Pickling drops both, and keeps the options."""
 
     request: Request | None = None
-    labels: Mapping[str, Labels] = field(default_factory=dict)
+    labels: Codings | None = None
     groups: Mapping[str, np.ndarray] = field(default_factory=dict)
     model: Model | None = None
-    fetch: Callable[[], Task] | None = None
+    origin: Origin | None = None
+    kept: Kept | None = None
+    chosen: np.ndarray | None = (
+        None  # the member or members, if this is part of the batch in `kept`
+    )
 
     @classmethod
     def of(cls, task: Task) -> Source:
-        before = _fingerprint(task)
+        objective = task.objective
+        origin = Origin(objective.signature.form, objective.stamp, objective.rows)
+        return cls(task.request, task.labels, task.groups, task.model, origin, Kept(task))
 
-        def fetch() -> Task:
-            if _fingerprint(task) != before:
-                raise DataError(
-                    "The data were changed in place after this result was made. Fit again, or "
-                    "pass the original values as data=."
-                )
-            return task
+    @property
+    def has_data(self) -> bool:
+        is_in_order = self.chosen is None or np.all(np.diff(self.chosen.ravel()) > 0)
+        return self.kept is not None and bool(is_in_order)
 
-        return cls(task.request, task.labels, task.groups, task.model, fetch)
+    def fetch(self, to_run: bool = True) -> Task:
+        """The task as it was. It raises if the data have changed since; or if the model has, and
+        is to be run."""
+        if self.kept is None or not self.has_data:
+            raise ModelError("This result does not hold the data it came from. Pass data= too.")
+        if self.chosen is None:
+            return self.kept.task(to_run)
+        if self.chosen.ndim == 0:
+            return self.kept.member(int(self.chosen), to_run)
+        return self.kept.task(to_run).subset(self.chosen)
 
     def member(self, index: int) -> Source:
-        fetch, request = self.fetch, self.request
-        request = request and request._replace(batch=False, by=None)
-        own = fetch and cache(lambda: fetch().member(index))
-        return replace(self, request=request, groups={}, fetch=own)
+        request = self.request and self.request._replace(batch=False, by=None)
+        chosen = np.asarray(index if self.chosen is None else self.chosen[index])
+        return replace(self, request=request, groups={}, chosen=chosen)
 
-    def members(self, chosen: slice | np.ndarray) -> Source:
-        groups = {name: keys[chosen] for name, keys in self.groups.items()}
-        return replace(self, groups=groups, fetch=None)
+    def members(self, index: slice | np.ndarray, count: int) -> Source:
+        groups = {name: keys[index] for name, keys in self.groups.items()}
+        every = np.arange(count) if self.chosen is None else self.chosen
+        return replace(self, groups=groups, chosen=every[index])
 
     def the_model(self, model: Model | None) -> Model:
         if (model := model or self.model) is None:
@@ -90,25 +112,20 @@ class Source:
                 f"This model's parameters ({listed(model.entries.labels)}) are not those of the "
                 f"result ({listed(metadata.entries.labels)})."
             )
+        if model is self.model and self.origin is not None:
+            model.refresh()
+            require_unchanged(model, self.origin.form, self.origin.stamp, "likelihood")
         return model
 
     def task(self, metadata: Metadata, values: Numbers, model: Model | None, data: Data) -> Task:
         """The result's task, started from `values`; rebuilt if `model` or `data` is given."""
-        if data is None and self.fetch is not None and model in (None, self.model):
-            return self.fetch().changed(values)
         if data is None:
-            raise ModelError("This result does not hold the data it came from. Pass data= too.")
+            own = self if model in (None, self.model) else replace(self, kept=None)
+            return own.fetch().changed(values)
         request = self.request or Request(batch=values.ndim > 1)
         request = request._replace(target=metadata.target, init=None, fixed=None)
         task = make_task(self.model_for(metadata, model), data, request, self.labels)
         return task.changed(values, fixed=metadata.fixed)
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"model": None, "fetch": None}
-
-
-def _fingerprint(task: Task) -> int:
-    """A hash of the data, or of a sample if they are large. Results hold no copy to compare."""
-    arrays = (a for part in task.parts for a in (*part.own.values(), *part.shared.values()))
-    plain = (a for a in arrays if type(a) is np.ndarray)
-    return hash(tuple((a.flat[:: a.size // 1000] if a.size > 2000 else a).tobytes() for a in plain))
+        return vars(self) | {"model": None, "origin": None, "kept": None}

@@ -190,7 +190,7 @@ class Fit(Tabular):
         """One member of a batch; or several, by a slice, a mask or an array of positions."""
         count = len(self)
         if isinstance(index, slice) or np.ndim(index):
-            source = self.source.members(index)
+            source = self.source.members(index, count)
         else:
             index = range(count)[operator.index(index)]
             source = self.source.member(index)

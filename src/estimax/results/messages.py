@@ -20,6 +20,11 @@ _TEXTS = {
         "The maximum lies on a bound of {bound}, where there is no symmetric standard error. The "
         "estimate is valid. Use ex.interval for a one-sided interval."
     ),
+    Reason.EDGE: (
+        "The maximum lies on the edge of the values of {names} for which the model is a density. "
+        "The estimate is valid, but has no standard errors. Use ex.interval, or a link that keeps "
+        "the quantity in range."
+    ),
     Reason.KINK: (
         "The maximum lies on a kink in {names}. The estimate is valid, but there is no Hessian "
         "and so no standard errors. Use ex.bootstrap, ex.interval or ex.sample."

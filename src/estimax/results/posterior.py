@@ -136,7 +136,7 @@ class Posterior(Tabular):
         arviz = optional("arviz", "arviz")
         groups = {"posterior": {name: self.draws[name] for name in self.draws}}
         groups |= {"sample_stats": self.stats} if self.stats else {}
-        if log_likelihood and self.source.fetch is not None and self.task().objective.term_shape:
+        if log_likelihood and self.source.has_data and self.task().objective.term_shape:
             task, observed = self.task(), self.model.observed
             name = observed if isinstance(observed, str) else "y"
             groups["log_likelihood"] = {name: self.pointwise()}

@@ -21,6 +21,8 @@ class Trouble(enum.IntFlag):
     RHAT = enum.auto()
     ESS = enum.auto()
     PARETO_K = enum.auto()
+    IMPROPER = enum.auto()
+    MISSED_END = enum.auto()
 
 
 class Checks(NamedTuple):
@@ -32,6 +34,7 @@ class Checks(NamedTuple):
     divergences: np.ndarray
     pareto_k: np.ndarray
     trouble: np.ndarray
+    unreached: np.ndarray | None = None  # for each entry, `IMPROPER` and `MISSED_END` as they apply
 
 
 def poorly_mixed(checks: Checks) -> tuple[np.ndarray, np.ndarray]:
@@ -50,7 +53,20 @@ def explain(checks: Checks, labels: Sequence[str]) -> str:
     unmixed, scarce = (
         listed(labels[i] for i in np.flatnonzero(f).tolist()) for f in poorly_mixed(checks)
     )
+    flags = np.zeros(len(labels), int) if checks.unreached is None else checks.unreached
+    endless, missed = (
+        listed(labels[i] for i in np.flatnonzero(flags & kind).tolist())
+        for kind in (Trouble.IMPROPER, Trouble.MISSED_END)
+    )
     texts = {
+        Trouble.IMPROPER: (
+            f"the density does not die away at one end of {endless}, so the posterior is improper "
+            "and the draws show only a local bump. Give those parameters proper priors."
+        ),
+        Trouble.MISSED_END: (
+            f"there is mass at the other end of the range of {missed}, which the draws miss. If it "
+            "is an angle, centre its range on the data."
+        ),
         Trouble.BAD_DATA: (
             "the data hold a missing, infinite or impossible value. Run them alone to see where."
         ),

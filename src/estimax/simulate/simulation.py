@@ -8,20 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import Distribution
 
 from estimax.data import columns
 from estimax.data.columns import ARRAY, describe
 from estimax.environment import on_cpu
 from estimax.errors import ModelError, explained
-from estimax.model.distributions import bounds, count_trials, log_prob, unwrapped
+from estimax.model.distributions import bounds, count_trials, ends, log_prob
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import Inputs, Objective
 from estimax.simulate.quadrature import LogDensity, Panels, Rule, over_integers
 from estimax.simulate.samplers import draw
 from estimax.structure.program import Program
-from estimax.types import Numbers
 
 type Route = Literal["distribution", "support", "simulate"]
 type Sampler = Callable[[Array], Inputs]
@@ -55,7 +54,7 @@ def response(objective: Objective) -> str:
 
 def distribution(objective: Objective, p: Namespace, inputs: Inputs) -> Distribution:
     """That of the observed column, with one batch entry for each of its values."""
-    found = objective.model.log_density(p, objective.view(inputs))
+    found = objective.evaluate(p, inputs)
     shape = objective.shapes[response(objective)]
     batch = shape[: len(shape) - found.event_dim]
     return found if found.batch_shape == batch else found.expand(batch)
@@ -124,15 +123,6 @@ def rule_for(found: Distribution) -> Rule | None:
     return over_integers(*ends(found), mean, spread, found.batch_shape)
 
 
-def is_binary(found: Distribution) -> bool:
-    return isinstance(unwrapped(found).support, type(constraints.boolean))
-
-
-def ends(found: Distribution) -> tuple[Numbers | float, Numbers | float]:
-    """The least and the greatest value that a distribution gives."""
-    return (0, 1) if is_binary(found) else bounds(found)
-
-
 def sampler(objective: Objective, p: Namespace, inputs: Inputs) -> Sampler:
     """A function from a key to the columns that are random. Any set-up is done here, once."""
     if objective.model.simulate is not None:
@@ -173,8 +163,8 @@ def _panels(objective: Objective, p: Namespace, inputs: Inputs) -> Panels:
 def _own(objective: Objective, key: Array, p: Namespace, inputs: Inputs) -> Inputs:
     """What the model's `simulate` returns, checked against the data that it stands in for."""
     assert objective.model.simulate is not None
-    with explained("The simulate function"):
-        found = columns.split(objective.model.simulate(key, p, objective.view(inputs)))
+    with explained("The simulate function"), objective.viewing(inputs) as view:
+        found = columns.split(objective.model.simulate(key, p, view))
     if ARRAY in found:
         found = {observed_column(objective.model): found[ARRAY]}
     found = {name: values for name, values in found.items() if name in objective.shapes}
@@ -188,9 +178,7 @@ def _own(objective: Objective, key: Array, p: Namespace, inputs: Inputs) -> Inpu
 
 
 def _example(objective: Objective) -> tuple[Namespace, Inputs]:
-    shapes = objective.model.entries.shapes
-    p = Namespace({name: jax.ShapeDtypeStruct(shape, float) for name, shape in shapes})
-    return p, objective.data(dict(objective.example()))
+    return objective.abstract(), objective.data(dict(objective.example()))
 
 
 def _reads(objective: Objective) -> bool:
@@ -199,9 +187,8 @@ def _reads(objective: Objective) -> bool:
     name = response(objective)
 
     def at(y: Array, value: Array, p: Namespace, data: Inputs) -> Array:
-        view = objective.view(data | {name: y})
         kind = dict(objective.signature.layout)[name]
-        return objective.model.log_density(p, view).log_prob(value.astype(kind))
+        return objective.evaluate(p, data | {name: y}).log_prob(value.astype(kind))
 
     program = Program(at, data[name], data[name], p, data)
     return program.outputs[0] in program.downstream(program.arguments[0])

@@ -28,6 +28,7 @@ class Reason:
     SOUND = 0
     RIDGE = 10
     BOUND = 20
+    EDGE = 21  # a cliff, beyond which a distribution's argument is not allowed
     KINK = 30
     CLIFF = 31
     UNDECIDED = 40  # from here on, no maximum was reached
@@ -49,6 +50,10 @@ def status_of(reason: Any) -> Any:
 def is_valid(reason: Any) -> Any:
     """Whether the point is a true maximum, even if it has no ordinary standard errors."""
     return (reason < Reason.UNDECIDED) & (reason != Reason.RIDGE)
+
+
+def is_cliff(reason: Any) -> Any:
+    return (reason == Reason.CLIFF) | (reason == Reason.EDGE)
 
 
 def has_maximum(reason: Any) -> Any:

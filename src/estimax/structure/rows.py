@@ -17,11 +17,11 @@ from jax.extend.core import jaxprs_in_params
 from jax.typing import ArrayLike
 
 from estimax.structure import primitives
-from estimax.structure.program import Program, Shape, Step
+from estimax.structure.program import CUSTOM_CALLS, Program, Shape, Step
 
 _SIZES = {"shape", "new_sizes", "limit_indices", "slice_sizes", "length"}  # parameters of steps
 _AXES = ("axis", "dimension", "dimensions", "axes")  # those that name the axes acted along
-_CONTROL = {"scan", "while", "cond", "remat2", "custom_linear_solve"}
+_CONTROL = {"scan", "while", "cond", "remat2", "custom_linear_solve", *CUSTOM_CALLS}
 
 
 class Reads(IntEnum):
@@ -32,9 +32,13 @@ class Reads(IntEnum):
     ANYTHING = 2
 
 
-def distinctive_length(taken: Collection[int]) -> int:
+def distinctive_length(taken: Collection[int], least: int = 37) -> int:
     """A small prime, so that no product of other sizes equals it either."""
-    return next(n for n in count(37) if n not in taken and all(n % k for k in range(2, n)))
+    return next(
+        n
+        for n in count(least)
+        if n not in taken and all(n % k for k in range(2, math.isqrt(n) + 1))
+    )
 
 
 class RowProof:
@@ -84,18 +88,23 @@ class RowProof:
             return None
 
 
+def keeps_rows_apart(program: Program, length: int, held: Collection[int]) -> bool:
+    """Whether it would if the `held` values were constants. Noise counts as a row's own."""
+    return _Analysis(program, length, noisy=True).result(held) == Reads.OWN_ROW
+
+
 class _Analysis:
     def __init__(self, program: Program, length: int, noisy: bool):
         self.program, self.length, self.noisy = program, length, noisy
         self.reads = dict.fromkeys(range(len(program.shapes)), Reads.OWN_ROW)
         self.makers = {i: step for step in program.steps for i in step.outputs}
 
-    def result(self) -> Reads:
+    def result(self, held: Collection[int] = ()) -> Reads:
         for i, value in self.program.constants.items():
             if self._axis(i) is not None and _each_row(value, self._axis(i)) is None:
                 self.reads[i] = Reads.ANYTHING
         for step in self.program.steps:
-            self.reads.update(dict.fromkeys(step.written, self._of(step)))
+            self.reads.update(dict.fromkeys(set(step.written).difference(held), self._of(step)))
         return max((self.reads[i] for i in self.program.outputs), default=Reads.OWN_ROW)
 
     def _axis(self, i: int) -> int | None:

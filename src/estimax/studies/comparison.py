@@ -6,13 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from estimax.data.columns import describe
 from estimax.environment import lenient
-from estimax.errors import DataError, ModelError, listed, warn
+from estimax.errors import ModelError, listed, warn
 from estimax.information.synthetic import one_fit
-from estimax.model.objective import WEIGHTS
-from estimax.model.task import Task
 from estimax.results.fit import Fit
+from estimax.results.observations import require_same_data
 from estimax.results.pareto import psis
 from estimax.results.posterior import Posterior
 from estimax.results.table import Table, Tabular
@@ -84,7 +82,7 @@ def compare(
     if any(type(other) is not type(first) for other in others):
         raise ModelError("Compare fits with fits, and posteriors with posteriors.")
     for other in others:
-        require_same_data(first, other, check)
+        require_same_data(first, other, check, in_order=isinstance(first, Posterior))
     fits = {name: each for name, each in named.items() if isinstance(each, Fit)}
     posteriors = {name: each for name, each in named.items() if isinstance(each, Posterior)}
     columns, loss, message = _criteria(fits) if fits else _leave_one_out(posteriors)
@@ -101,39 +99,6 @@ def require_maximum_likelihood(fit: Fit, purpose: str) -> None:
             f"{purpose} needs maximum likelihood fits, not MAP estimates. Use ex.mle, or compare "
             "posteriors with ex.compare or ex.evidence."
         )
-
-
-def require_same_data(one: Result, other: Result, check: bool = True) -> None:
-    cause = ""
-    counts = [each.n_obs for each in (one, other) if isinstance(each, Fit)]
-    if counts and not np.isclose(counts[0], counts[1], rtol=1e-12, atol=0):
-        cause = f"they have {counts[0]} and {counts[1]} observations"
-    elif check and one.source.fetch is not None and other.source.fetch is not None:
-        cause = _difference(one.task(), other.task())
-    if cause:
-        raise DataError(
-            f"These results are of different data: {cause}. Likelihoods can only be compared on "
-            "the same observations, on the same scale; drop incomplete rows before fitting. If "
-            "only covariates differ, pass check=False."
-        )
-
-
-def _difference(one: Task, other: Task) -> str:
-    a, b = one.inputs(), other.inputs()
-    if one.objective.n_terms != other.objective.n_terms:
-        return f"they have {one.objective.n_terms} and {other.objective.n_terms} terms"
-    ones = np.ones(one.objective.n_terms)
-    if not np.array_equal(a.get(WEIGHTS, ones), b.get(WEIGHTS, ones)):
-        return "their weights differ"
-    left, right = (
-        [task.model.outcome] if task.model.outcome else task.objective.rows for task in (one, other)
-    )
-    # Design matrices may differ, but a plain column of one name may well be the outcome.
-    for name in set(left) & set(right):
-        if a[name].ndim == 1 and not np.array_equal(a[name], b[name]):
-            return f"the values of {describe(name)} differ"
-    same = any(np.array_equal(a[i], b[j]) for i in left for j in right)
-    return "" if same or not (left and right) else "their observed values differ"
 
 
 def _criteria(fits: dict[str, Fit]) -> tuple[dict[str, np.ndarray], np.ndarray, str]:

@@ -100,7 +100,7 @@ def wald_test(fit: Fit, null: Mapping[str, Data] | Callable[[Namespace], object]
             kinds |= {n: k for n, k in vars(fit.model.params).items() if isinstance(k, Interval)}
         values = assign(kinds, entries, {"null": null})[0]
         target = values[wanted.places]
-        bounded = int(np.count_nonzero(on_bounds(fit.task(), values))) if fit.source.fetch else 0
+        bounded = int(np.count_nonzero(on_bounds(fit.task(), values))) if fit.source.has_data else 0
     local = linearised(fit, wanted)
     if trouble := missing_errors(fit, local.errors(), wanted):
         raise ModelError(f"{trouble} Use ex.lr_test.")

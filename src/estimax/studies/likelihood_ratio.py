@@ -19,10 +19,11 @@ from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.task import Task
 from estimax.parallel.members import map_members
 from estimax.results.fit import Fit
+from estimax.results.observations import require_same_data
 from estimax.simulate.seeds import Seed, as_key
 from estimax.simulate.simulation import require_simulation
-from estimax.solve.status import Reason, has_maximum
-from estimax.studies.comparison import require_maximum_likelihood, require_same_data
+from estimax.solve.status import Reason, has_maximum, is_cliff
+from estimax.studies.comparison import require_maximum_likelihood
 from estimax.studies.hypotheses import Test, asymptotic, on_bounds
 from estimax.studies.replicates import blocks, failures, refit
 from estimax.studies.resampling import require_unweighted
@@ -78,7 +79,7 @@ def lr_test(
     if isinstance(null, Mapping):
         null = _fit_null(held(fit.task(model, data), fit, null), fit)
     else:
-        require_same_data(fit, null, check)
+        require_same_data(fit, null, check, in_order=True)
         fit, null = sorted((fit, null), key=lambda each: -each.metadata.dimensions)
     for name, each in {"full model": fit, "null": null}.items():
         if not has_maximum(int(each.optimum.reason)):
@@ -140,7 +141,7 @@ def _choose(fit: Fit, task: Task, null: Fit, df: int, statistic: float) -> tuple
         bounded, certain = _bounds_in_reach(fit, task, null, df, statistic), df == 1
     if blind:
         return "simulation", "A parameter is not identified under the null.", True
-    if reason != Reason.SOUND or fit.optimum.reason == Reason.CLIFF:
+    if reason != Reason.SOUND or is_cliff(fit.optimum.reason):
         return "simulation", f"The null's fit is {null.status.name}, not a regular maximum.", False
     if not bounded:
         return "chi2", "", False

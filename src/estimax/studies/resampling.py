@@ -24,9 +24,9 @@ from estimax.simulate.simulation import require_simulation
 from estimax.solve.status import is_valid
 from estimax.studies.replicates import blocks, failures, refit, require_host
 from estimax.types import Data, Numbers
+from estimax.uncertainty.clusters import cluster_codes
 from estimax.uncertainty.derived import two_sided
 from estimax.uncertainty.intervals import Limits
-from estimax.uncertainty.sandwich import cluster_codes
 
 type Variants = Callable[[int, int], Inputs]
 _MOST_LEFT_OUT, _GROUPS = 1000, 200  # beyond that many units, the jackknife leaves out groups
@@ -235,8 +235,9 @@ class _Units:
         self.repeats = codes is None and task.request.weighting == "frequency"
         if self.repeats and np.any(self.weights % 1):
             raise DataError("To resample rows, their frequency weights must be whole numbers.")
-        self.clustered = codes is not None
-        self.codes = np.arange(objective.n_terms) if codes is None else codes
+        # A row of weight zero is no unit. It joins a neighbour, to which it adds nothing.
+        self.codes = np.maximum(np.cumsum(self.weights > 0) - 1, 0) if codes is None else codes
+        self.clustered = codes is not None or not self.weights.all()
         self.size = int(self.codes.max()) + 1
 
     def resampled(self, _: int, count: int) -> Inputs:

@@ -11,11 +11,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from estimax.accelerate import Purpose
-from estimax.data import columns
+from estimax.data import pairing
 from estimax.environment import lenient
-from estimax.errors import DataError, ModelError, check_count, check_level, warn
+from estimax.errors import DataError, ModelError, UnknownNameError, check_count, check_level, warn
 from estimax.information.design import check_values, design, resized
-from estimax.information.synthetic import class_labels, draw_data, nested, one_fit
+from estimax.information.synthetic import as_fitted, class_labels, draw_data, nested, one_fit
+from estimax.model.kept import Kept
 from estimax.model.model import Model
 from estimax.model.objective import GIVEN, objective_for
 from estimax.model.task import Task, alone
@@ -49,12 +50,16 @@ class Prediction(Tabular):
 
     kind: str
     level: float
-    _task: Task
+    _rows: Kept
     _points: np.ndarray  # the parameter values to average over
     _cov: Numbers | None  # of the one point of a plug-in prediction
-    _scored: Callable[[], Task] | None  # for the observed values, if the data hold any
+    _scored: Kept | None  # for the observed values, if the data hold any
     _count: int
     _key: jax.Array
+
+    @property
+    def _task(self) -> Task:
+        return self._rows.task()
 
     @cached_property
     def mean(self) -> np.ndarray:
@@ -118,7 +123,7 @@ class Prediction(Tabular):
         """The log predictive density, or probability, of each observed value in the data."""
         if self._scored is None:
             raise DataError("The data hold no observed values. Add them, or use density_at.")
-        task = self._scored()
+        task = self._scored.task()
         kernel = kernel_for(task.objective, predictive.log_density, "large")
         return np.asarray(kernel(task.inputs(), self._points))
 
@@ -131,7 +136,7 @@ class Prediction(Tabular):
         """The predictive density of each of `values` for each row, of shape (value, row)."""
         objective, inputs = self._task.objective, self._task.inputs()
         name = simulation.response(objective)
-        column = columns.read_all({name: values}, {name: int}, self._task.labels)[name]
+        column = pairing.read_all({name: values}, {name: int}, self._task.labels)[name]
         kernel = kernel_for(objective, predictive.log_density, "large")
         shape = objective.shapes[name]
         found = [
@@ -166,8 +171,8 @@ class Prediction(Tabular):
     def _run(
         self, function: Callable[..., object], *args: ArrayLike, purpose: Purpose = "large"
     ) -> Any:
-        kernel = kernel_for(self._task.objective, function, purpose)
-        return jax.device_get(kernel(self._task.inputs(), *args))
+        task = self._task
+        return jax.device_get(kernel_for(task.objective, function, purpose)(task.inputs(), *args))
 
     def _one_column(self) -> np.ndarray:
         if isinstance(self.draws, Mapping):
@@ -245,6 +250,7 @@ def predict(
     points = None
     if isinstance(result, Model):
         model, kind = result, "prior" if params is None else "plug-in"
+        model.refresh()
         if params is None:
             points = predictive.prior_draws(result, count, key)
         else:
@@ -262,19 +268,24 @@ def predict(
             warn(result.message)
 
     def bound_to(chosen: Model) -> tuple[Task, bool]:
-        if data is not None or isinstance(result, Model):
-            return design(chosen, params, data, n, labels=labels)
-        own = result.task()
+        if isinstance(result, Model):
+            return design(chosen, params, data, n)
+        if data is not None:
+            task, seen = design(chosen, params, data, n, labels=labels)
+            return as_fitted(task, result), seen
+        own = result.source.fetch()
         task = alone(objective_for(chosen, own.objective.signature), own.arrays, own)
-        return (task, True) if n is None else (resized(task, n), False)
+        return (task, True) if n is None else (as_fitted(resized(task, n), result), False)
 
-    def scored() -> Task:
-        """A censored row is scored as censored."""
-        whole = task if model is task.model else bound_to(model)[0]
-        return whole if whole.objective.term_shape else task
-
-    task, seen = bound_to(simulation.predictor(model))
+    predictor = simulation.predictor(model)
+    task, seen = bound_to(predictor)
     points = np.asarray(task.arrays[GIVEN])[None] if points is None else points
-    task = task.changed(points[0])
+    task = task.changed(points[0], target="likelihood")
     check_values(task, [model.outcome] if model.outcome else [])
-    return Prediction(kind, level, task, points, cov, scored if seen else None, count, key)
+    # Its parts are worked out later, so a prediction copies its rows, as large as its results are.
+    rows = scored = Kept(task, np.inf)
+    if seen and predictor is not model:  # a censored row is scored as censored
+        with suppress(UnknownNameError):  # but new rows need not say whether they are
+            whole = bound_to(model)[0]
+            scored = Kept(whole, np.inf) if whole.objective.term_shape else rows
+    return Prediction(kind, level, rows, points, cov, scored if seen else None, count, key)

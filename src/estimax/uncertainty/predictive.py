@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from estimax.errors import ModelError, UnknownNameError
-from estimax.model.distributions import unwrapped
+from estimax.model.distributions import ends, is_binary, unwrapped
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import Inputs, Objective
@@ -54,7 +54,7 @@ def probabilities(objective: Objective, p: Namespace, inputs: Inputs) -> Array:
     """P(Y = k | X), with the classes along a last axis."""
     found = objective.model.observed and simulation.distribution(objective, p, inputs)
     inner = unwrapped(found)
-    if found is not None and simulation.is_binary(found):
+    if found is not None and is_binary(found):
         chances = jnp.stack([1 - inner.mean, inner.mean], axis=-1)
     elif isinstance(inner, dist.CategoricalProbs | dist.CategoricalLogits):
         chances = inner.probs
@@ -116,7 +116,7 @@ def _support(objective: Objective, inputs: Inputs, point: Array) -> tuple[ArrayL
     if objective.model.observed is None:
         return objective.model.support or (-np.inf, np.inf)
     found = simulation.distribution(objective, objective.space.entries.split(point), inputs)
-    return simulation.ends(found)
+    return ends(found)
 
 
 def quantiles(objective: Objective, inputs: Inputs, point: Array, tails: Array) -> Array:
@@ -143,7 +143,8 @@ def log_density(objective: Objective, inputs: Inputs, points: Array) -> Array:
 
 def prior_draws(model: Model, count: int, key: jax.Array) -> np.ndarray:
     def many(key: jax.Array) -> jax.Array:
-        return jax.vmap(partial(_prior_draw, model))(jax.random.split(key, count))
+        with model.running():
+            return jax.vmap(partial(_prior_draw, model))(jax.random.split(key, count))
 
     found = np.asarray(model.cached(("prior draws", count), lambda: jax.jit(many))(key))
     if np.isnan(found).any():

@@ -20,7 +20,7 @@ from estimax.parallel.guard import Claim, confirmed, guarded
 from estimax.parallel.members import each_member, place
 from estimax.results.fit import Fit
 from estimax.results.table import Table, Tabular
-from estimax.solve.status import Reason, has_maximum
+from estimax.solve.status import Reason, has_maximum, is_cliff
 from estimax.types import Data, Numbers
 from estimax.uncertainty import walk
 from estimax.uncertainty.derived import linearised, two_sided
@@ -231,7 +231,7 @@ def _walk(fit: Fit, task: Task, wanted: Quantity, given: Ray[ArrayLike]) -> End[
     if (usable != sound).any():
         x = np.where(sound, x, each_member(task, walk.retreat, (x,)))
     summit = Summit(x, np.where(sound[:, 0], np.nan, fit.optimum.value))
-    smooth = usable & (reason != Reason.KINK) & (reason != Reason.CLIFF)
+    smooth = usable & (reason != Reason.KINK) & ~is_cliff(reason)
     lead = len(x), np.shape(given.along)[0]  # members and rays; the two directions add an axis
     shapes = [lead + np.shape(given.along)[1:]] * 2 + [lead] * 3
     rays = Ray(*map(np.broadcast_to, map(floats, given), shapes, strict=True))

@@ -1,21 +1,20 @@
 """Errors that stay right when the model is wrong, or its observations are dependent."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from estimax.data import columns
-from estimax.data.distinct import distinct
 from estimax.environment import is_traced, lenient
-from estimax.errors import DataError, ModelError, check_count, check_dense, unknown, warn
+from estimax.errors import ModelError, check_count, check_dense, warn
 from estimax.estimate import kernels
+from estimax.estimate.support import UNSUPPORTED, lacks_errors, unsupported
 from estimax.model.independence import require_terms
 from estimax.model.model import Model
-from estimax.model.objective import GIVEN, Inputs, Objective
-from estimax.model.task import Task
+from estimax.model.objective import Inputs, Objective
 from estimax.parallel.members import map_members
 from estimax.results.context import Source
 from estimax.results.fit import Fit, array_module
@@ -23,6 +22,7 @@ from estimax.solve.derivatives import Quadratic, expand
 from estimax.solve.linalg import invert
 from estimax.solve.newton import off_round_numbers
 from estimax.types import Data
+from estimax.uncertainty.clusters import cluster_codes
 
 
 @lenient
@@ -74,39 +74,22 @@ def robust(
         cov = map_members(task.changed(repair=True), sandwich, (fit.optimum.x,), (codes,))
     xp = array_module(cov)
     cov = xp.where(xp.isnan(fit.cov), np.nan, cov)
-    if not is_traced() and not np.all(fit.ok):
-        warn(fit.message)
-    notes = (*(n for n in fit.metadata.notes if not n.startswith("Errors ")), note)
-    return replace(
+    notes = (
+        *(n for n in fit.metadata.notes if not n.startswith("Errors ") and n != UNSUPPORTED),
+        note,
+    )
+    is_lacking = not is_traced() and lacks_errors(cov, fit.optimum.reason)
+    notes += (UNSUPPORTED,) * is_lacking
+    found = replace(
         fit,
         optimum=fit.optimum._replace(cov=cov),
         metadata=replace(fit.metadata, notes=notes),
         cov_kind="sandwich",
         source=fit.source if data is None else Source.of(task),
     )
-
-
-def cluster_codes(task: Task, cluster: Data) -> np.ndarray:
-    """The cluster of each term, numbered from zero."""
-    objective, name, kept = task.objective, "cluster", task.kept
-    if task.count is not None and (
-        task.request.by or objective.signature.weights != task.request.weighting
-    ):
-        raise ModelError("cluster= needs the members of a batch to have the same rows.")
-    if isinstance(cluster, str):
-        name, raws = cluster, {} if task.data is None else columns.split(task.data)
-        if name not in raws:
-            raise unknown("column", name, (each for each in raws if each != columns.ARRAY))
-        cluster = raws[name]
-    codes = columns.groups(name, cluster)[1]
-    if kept is not None and len(codes) == objective.n_rows + task.dropped:
-        codes = codes[kept]
-    if len(codes) not in (objective.n_rows, objective.n_terms):
-        raise DataError(f"There are {len(codes)} cluster labels for {objective.n_rows} rows.")
-    codes = distinct(codes[-objective.n_terms :])[1]
-    if not codes.any():
-        raise DataError("All rows are in one cluster, which says nothing about the errors.")
-    return codes
+    if is_lacking or not (is_traced() or np.all(fit.ok)):
+        warn(found.message)
+    return found
 
 
 @dataclass(frozen=True)
@@ -122,15 +105,17 @@ class _Sandwich:
             return expanded, kernels.scores(objective, inputs, x)
 
         expanded, scores = objective.repaired(derivatives)(off_round_numbers(x), inputs)
-        n, weights = objective.n_obs(inputs), objective.weights(inputs)[None]
+        counts = objective.counts(inputs)
+        n, weights = jnp.sum(counts), jnp.where(counts > 0, objective.weights(inputs), 0)[None]
         scores = jnp.where(weights > 0, scores, 0)
         scores -= jnp.sum(weights * scores, axis=1, keepdims=True) / n  # a prior moves their mean
         repeated = objective.signature.weights == "frequency" and codes is None
         scores, units = (jnp.sqrt(weights) if repeated else weights) * scores, n
+        totals, inverse = scores, invert(expanded.curvature)
         if codes is not None:
-            scores = lax.map(lambda row: jax.ops.segment_sum(row, codes, len(codes)), scores)
-            units = jnp.max(codes) + 1.0
-        influence = invert(expanded.curvature) @ scores
+            summed = partial(jax.ops.segment_sum, segment_ids=codes, num_segments=len(codes))
+            totals, units = lax.map(summed, scores), jnp.sum(summed(counts) > 0, dtype=float)
+        influence = inverse @ totals
         padded = jnp.pad(influence, [(0, 0), (self.lags, 0)])
 
         def add_lag(lag: Array, total: Array) -> Array:
@@ -140,4 +125,5 @@ class _Sandwich:
         cov = influence @ lax.fori_loop(1, self.lags + 1, add_lag, influence).T
         if self.corrected:
             cov *= units / (units - 1) * (n - 1) / (n - len(x))
-        return objective.space.declared_cov(x, inputs[GIVEN], cov)
+        unseen = unsupported(inverse, scores, totals, codes)
+        return kernels.declared_sandwich(objective, inputs, x, cov, inverse, unseen)

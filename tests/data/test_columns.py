@@ -90,11 +90,6 @@ def test_bad_columns(y, message):
         ex.mle(LINE, {"x": X, "y": y})
 
 
-def test_series_in_different_orders_are_ambiguous():
-    with pytest.raises(ex.DataError, match="different order"):
-        ex.mle(LINE, {"x": pd.Series(X), "y": pd.Series(Y)[::-1]})
-
-
 def test_fractional_and_negative_indices():
     with pytest.raises(ex.DataError, match=r"'g' has 0\.5 in row 0"):
         ex.mle(GROUPS, {"y": Y, "g": np.r_[0.5, X[1:]]})
@@ -134,15 +129,12 @@ def test_categories_in_arithmetic():
     compared = ex.Model(
         lambda p, d: -((d.y - p.a * (1 + (d.x == "treated"))) ** 2), {"a": ex.Real()}
     )
-    with pytest.raises(ex.ModelError, match="0 for 'control'"):
-        ex.mle(compared, FORMS["categorical"])
+    close(ex.mle(compared, FORMS["categorical"]).params.a, Y @ (1 + X) / np.sum((1 + X) ** 2))
 
 
 @pytest.mark.slow
 def test_series_as_options():
     table = pd.DataFrame({"y": Y, "g": ["c", "c", "a", "a", "b", "b", "b", None]})
-    with pytest.raises(ex.DataError, match="different order"):
-        ex.mle(LINE, pd.DataFrame(CLEAN)[::-1], frequency_weights=table.y)
     model = ex.Model(
         lambda p, d: stats.norm.logpdf(d.y, p.m, p.s), {"m": ex.Real(), "s": ex.Positive()}
     )
@@ -153,19 +145,11 @@ def test_series_as_options():
     assert "Dropped 1 row" in fits.message
 
 
-def test_data_changed_in_place_are_noticed():
-    y = Y * 1.0
-    fit = ex.mle(NORMAL, y)
-    y[3] = 0
-    with pytest.raises(ex.DataError, match="changed in place"):
-        ex.interval(fit, "mu")
-
-
 def test_untidy_labels():
     spaced = [" " * (i % 2) + label for i, label in enumerate(LABELS)]
     close(ex.mle(GROUPS, {"y": Y, "g": spaced}).params.m, [Y[X == 0].mean(), Y[X == 1].mean()])
-    with pytest.raises(ex.DataError, match="3 labels: 'Control', 'control', 'treated'"):
-        ex.mle(GROUPS, {"y": Y, "g": ["Control", *LABELS[1:]]})
+    with pytest.raises(ex.DataError, match="3 labels: 'contol', 'control', 'treated'"):
+        ex.mle(GROUPS, {"y": Y, "g": ["contol", *LABELS[1:]]})
 
 
 def test_text_that_lacks_a_level_is_refused_where_no_fit_knows_the_labels():
