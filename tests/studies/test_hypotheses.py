@@ -4,7 +4,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 import scipy.stats
-from support import LINE, NORMAL, close
+from support import LINE, NORMAL, close, reals
 
 import estimax as ex
 
@@ -89,3 +89,15 @@ def test_posteriors_are_ranked_as_arviz_ranks_them():
     for name, elpd in zip(found.names, found.elpd, strict=True):
         peer = arviz.loo(posteriors[name].to_arviz(), reff=1.0)
         close(elpd, peer.elpd if hasattr(peer, "elpd") else peer.elpd_loo, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_null_at_an_infinite_limit_lies_on_a_bound():
+    def normal(variance):
+        return lambda p, y: dist.Normal(p.m, variance(p) ** 0.5)
+
+    y = np.random.default_rng(0).normal(0, 1.3, 40)
+    wider = ex.Model(normal(lambda p: 1 + np.e**p.t), reals("m", "t"), observed=True)
+    null = ex.Model(normal(lambda p: 1.0), reals("m"), observed=True)
+    found = ex.lr_test(ex.mle(wider, y), ex.mle(null, y))
+    close(found.p_value, scipy.stats.chi2.sf(40 * (y.var() - 1 - np.log(y.var())), 1) / 2)

@@ -59,3 +59,12 @@ def test_rows_of_a_time_series_are_not_resampled():
     model = ex.Model(lambda p, y: stats.norm.logpdf(y[1:], p.phi * y[:-1]), reals("phi"))
     with pytest.raises(ex.ModelError, match="block="):
         ex.bootstrap(ex.mle(model, Y))
+
+
+@pytest.mark.slow
+def test_the_bootstrap_of_an_estimate_on_its_bound_is_not_ok():
+    model = ex.Model(lambda p, y: -((y - p.mu) ** 2) / 2, {"mu": ex.Positive()})
+    with pytest.warns(ex.FitWarning, match="AT_BOUNDARY"):
+        fit = ex.mle(model, [-0.9, 0.4, -0.6, 0.7])
+    with pytest.warns(ex.FitWarning, match="do not hold"):
+        assert not ex.bootstrap(fit, replications=20).ok

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import compress
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -17,7 +19,7 @@ from estimax.information.synthetic import draw_data, one_fit
 from estimax.model.model import Model
 from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.task import Task
-from estimax.parallel.members import map_members
+from estimax.parallel.members import for_one_pass, map_members
 from estimax.results.fit import Fit
 from estimax.results.observations import require_same_data
 from estimax.simulate.seeds import Seed, as_key
@@ -30,6 +32,9 @@ from estimax.studies.resampling import require_unweighted
 from estimax.types import Data, Numbers
 from estimax.uncertainty import profiles
 
+_FAR = np.array(
+    [[-8.0, -12.0], [8.0, 12.0]]
+)  # two places towards each end, in units of the estimate
 _NAME = "Likelihood-ratio"
 _SLACK = 2e-2  # in the statistic, between a null and the limit of a profile that tends to it
 _TIE = 1e-7  # statistics this close differ only by the solver's rounding
@@ -187,7 +192,9 @@ def _bounds_in_reach(fit: Fit, task: Task, null: Fit, df: int, statistic: float)
     entries = fit.metadata.entries
     extra = ~np.isin(fit.names, np.array(null.names)[~null.metadata.is_fixed])
     edges = profiles.edges_of(task, quantity(None, entries), np.nan).reshape(2, -1)
-    extra &= np.isfinite(edges).any(axis=0)
+    if (extra & ~(has_end := np.isfinite(edges).any(axis=0))).any():
+        has_end |= map_members(task, _levels_off, purpose=for_one_pass(task))
+    extra &= has_end
     if not extra.any():
         return []
     wanted = quantity(np.array(fit.names)[extra].tolist(), entries)
@@ -200,6 +207,19 @@ def _bounds_in_reach(fit: Fit, task: Task, null: Fit, df: int, statistic: float)
     if df == 1 and statistic > _SLACK and found.any():  # then the two must be equal
         found &= ~reached(statistic - _SLACK)
     return np.array(wanted.shape.names)[found.any(axis=0)].tolist()
+
+
+def _levels_off(objective: Objective, inputs: Inputs) -> jax.Array:
+    """The entries in which the likelihood has a limit at infinity, as in a log dispersion."""
+    given = inputs[GIVEN]
+
+    def at(each: tuple[jax.Array, jax.Array]) -> jax.Array:
+        moved = given.at[each[0]].add(each[1] * (1 + jnp.abs(given[each[0]])))
+        return objective.log_likelihood(objective.space.entries.split(moved), inputs)
+
+    places = np.repeat(np.arange(len(given)), _FAR.size), np.tile(_FAR.ravel(), len(given))
+    values = jax.lax.map(at, places).reshape(-1, *_FAR.shape)
+    return jnp.any(jnp.abs(values[..., 1] - values[..., 0]) < 0.1, axis=1)
 
 
 def _simulated(

@@ -21,7 +21,7 @@ from estimax.results.fit import Fit
 from estimax.results.table import Table, digits_for
 from estimax.simulate.seeds import Seed, as_generator, as_key
 from estimax.simulate.simulation import require_simulation
-from estimax.solve.status import is_valid
+from estimax.solve.status import Reason, is_cliff, is_valid
 from estimax.studies.replicates import blocks, failures, refit, require_host
 from estimax.types import Data, Numbers
 from estimax.uncertainty.clusters import cluster_codes
@@ -30,6 +30,10 @@ from estimax.uncertainty.intervals import Limits
 
 type Variants = Callable[[int, int], Inputs]
 _MOST_LEFT_OUT, _GROUPS = 1000, 200  # beyond that many units, the jackknife leaves out groups
+_AT_AN_EDGE = (
+    "The estimate lies on a bound or at a cliff, where replicates do not vary as it does, "
+    "so these errors and intervals do not hold. Use ex.interval."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,8 +52,8 @@ class Bootstrap(Spread):
 
     @property
     def ok(self) -> bool:
-        """Whether every replicate gave a valid estimate."""
-        return not self.failed
+        """Whether the bootstrap holds for this fit, and every replicate gave a valid estimate."""
+        return not self.message
 
     @property
     def draws(self) -> Any:
@@ -158,6 +162,8 @@ def bootstrap(
         f"{np.sum(~valid):,} of {count:,} replicates failed ({cause}) and were left out, so the "
         "spread may be too small. A prior, or ex.interval, avoids that."
     ) * (not valid.all())
+    if fit.optimum.reason == Reason.BOUND or is_cliff(fit.optimum.reason):
+        message = f"{_AT_AN_EDGE} {message}".strip()
     if valid.sum() < 2:
         raise DataError(f"The bootstrap gave no estimates: {cause}.")
     if message:
