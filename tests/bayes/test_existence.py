@@ -51,6 +51,9 @@ def test_an_outcome_under_another_name_is_compared_too():
 def test_a_masked_prior_has_no_evidence(prior):
     with pytest.raises(ex.ModelError, match="'m' has an improper prior"):
         ex.evidence(ex.laplace(located(prior), Y), method="laplace")
+    grid = ex.grid_posterior(located(prior), Y, {"m": [20, 25]})
+    with pytest.raises(ex.ModelError, match="no evidence for flat"):
+        ex.bayes_factors({"flat": grid, "proper": ex.grid_posterior(MODEL, Y, {"m": [20, 25]})})
 
 
 @pytest.mark.slow

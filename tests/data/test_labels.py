@@ -103,7 +103,10 @@ def test_ordered_labels_can_be_compared_and_grouped():
     assert list(fits.groups.y) == ORDER
 
 
-@pytest.mark.parametrize("twin", ["north", "North.", "Nor th", "\uff2eorth", "North\u200b"])
+@pytest.mark.parametrize(
+    "twin",
+    ["north", "North.", "Nor th", "\uff2eorth", "North\u200b", "North\0", "\x1b[1mNorth\x1b[0m"],
+)
 def test_look_alikes_are_named(twin):
     table = pd.DataFrame({"g": ["North", twin, "South", "South"], "y": [1.0, 2, 3, 5]})
     attempts = [
@@ -233,6 +236,18 @@ def test_a_gap_in_a_predictor_is_blamed_on_its_column():
     table = TABLE.assign(x=TABLE.x.where(TABLE.index != 3))
     with pytest.raises(ex.DataError, match="missing values in column 'x', row 3"):
         ex.mle(families.linear_regression("y ~ g + np.exp(x)", table), table)
+    with pytest.raises(ex.DataError, match="column 'x' has inf in row 3"):
+        ex.mle(families.linear_regression("y ~ g + x", TABLE), table.fillna(np.inf))
+
+
+def test_a_level_may_occur_in_incomplete_rows_alone():
+    table = pd.concat([TABLE, pd.DataFrame({"g": ["total"], "y": [9.0]})], ignore_index=True)
+    fit = ex.mle(families.linear_regression("y ~ g + x", table), table, missing="drop")
+    close(fit.params.beta, smf.ols("y ~ g + x", TABLE).fit().params[1:])
+
+
+def test_typeset_signs_are_read():
+    close(ex.moments(["\u22121.5", "\uff12\uff0e\uff15"]).mean, 0.5)
 
 
 def test_values_for_named_entries_pair_by_name():
@@ -240,3 +255,34 @@ def test_values_for_named_entries_pair_by_name():
     model = families.linear_regression(["x", "z"])
     fit = ex.mle(model, table, fixed={"beta": pd.Series({"z": 2.0, "x": 1.0})})
     close(fit.params.beta, [1, 2])
+
+
+def test_values_for_entries_that_a_column_indexes_pair_by_its_labels():
+    data, values = {"g": list("cab"), "y": [0.0, 0, 0]}, pd.Series({"c": 3.0, "a": 1.0, "b": 2.0})
+    close(ex.mle(MEANS, data, fixed={"m": values}).params.m, [1, 2, 3])
+    close(ex.predict(MEANS, data, params={"m": values}).mean, [3, 1, 2])
+
+
+def test_indexes_that_overlap_in_part_are_refused():
+    with pytest.raises(ex.DataError, match="only some labels in common"):
+        ex.mle(LINE, {"x": TABLE.x.drop(3), "y": TABLE.y.drop(20)})
+    with pytest.raises(ex.DataError, match="missing labels"):
+        ex.robust(ex.mle(LINE, TABLE[1:]), cluster=TABLE.g[:-1])
+
+
+def test_the_log_likelihood_does_not_guess_at_an_absent_level():
+    params, y = {"m": [1.0, 2.0, 3.0]}, [2.0, 3.0]
+    declared = {"g": pd.Categorical(["b", "c"], list("abc")), "y": y}
+    close(MEANS.log_likelihood(params, declared), -np.log(2 * np.pi))
+    with pytest.raises(ex.DataError, match="more labels than column 'g'"):
+        MEANS.log_likelihood(params, {"g": ["b", "c"], "y": y})
+
+
+def test_digits_that_are_labels_in_a_formula():
+    y = [1.0, 5, 2, 2, 6, 4]
+    zips = {"g": ["02139", "10001", "94110"] * 2, "y": y}
+    close(ex.mle(families.linear_regression("y ~ g", zips), zips).params.beta, [4, 1.5])
+    versions = {"g": ["1.1", "1.10", "2"] * 2, "y": y}
+    close(ex.mle(families.linear_regression("y ~ C(g)", versions), versions).params.beta, [4, 1.5])
+    with pytest.raises(ex.DataError, match="one number in several ways"):
+        families.linear_regression("y ~ g", versions)

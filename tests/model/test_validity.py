@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+import scipy.special
 import scipy.stats
 from jax.scipy import stats
 from jax.scipy.stats.poisson import logpmf
@@ -119,3 +120,43 @@ def test_a_prior_that_is_cut_off_far_in_its_tail(prior, reference, mu):
     )
     expected = reference.logpdf(0.1, mu) - reference.logsf(0, mu)
     close(model.log_prior({"t": 0.1, "mu": mu}), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "params", "limit", "logs"),
+    [
+        (families.gamma(), {"shape": 2, "scale": 1}, {"high": 900}, [np.log(901) - 900]),
+        (
+            families.poisson(),
+            {"rate": 1},
+            {"high": 200},
+            scipy.stats.poisson.logpmf(range(200, 260), 1),
+        ),
+        (families.poisson(), {"rate": 900}, {"low": 2}, scipy.stats.poisson.logpmf(range(3), 900)),
+        (
+            families.poisson(),
+            {"rate": 1e4},
+            {"low": 7000},
+            scipy.stats.poisson.logpmf(range(7001), 1e4),
+        ),
+        (
+            families.binomial(4000),
+            {"probability": 0.5},
+            {"low": 700},
+            scipy.stats.binom.logpmf(range(701), 4000, 0.5),
+        ),
+    ],
+)
+def test_tails_beyond_underflow(family, params, limit, logs):
+    at = jax.jit(families.censored(family, **limit).log_likelihood)
+    found = at(
+        {name: float(value) for name, value in params.items()}, np.array([*limit.values()], float)
+    )
+    close(found, scipy.special.logsumexp(logs), 1e-9)
+
+
+def test_nothing_is_drawn_from_an_invalid_distribution():
+    model = ex.Model(lambda p, d: dist.Poisson(p.a - d.x), reals("a"), observed="y")
+    close(ex.predict(model, {"x": [1.0, 9.0]}, params={"a": 5}).mean, [4, np.nan])
+    with pytest.raises(ex.ModelError, match="rate of a Poisson must be at least 0"):
+        ex.simulate(model, {"a": 5}, {"x": [1.0, 9.0]})

@@ -27,6 +27,7 @@ LINES = {
     "scaled": lambda p, x: p.a + p.b * (x - jnp.median(x)) / x.std(),
     "range": lambda p, x: p.a + p.b * (x - x[0]) / jnp.ptp(x),
     "length": lambda p, x: p.a + p.b * (len(x) * x - x.sum()) / len(x),
+    "root of length": lambda p, x: p.a + p.b * x / jnp.sqrt(len(x)),
     "predictor": lambda p, x: p.a + p.b * x - jnp.mean(p.b * x),
 }
 
@@ -49,6 +50,8 @@ def test_in_every_part_of_a_prediction():
     drawn = ex.simulate(fit, data=NEW, replications=4000)
     assert set(drawn) == {"x", "y"}
     close(drawn["y"].mean(axis=0), EXPECTED, atol=0.06)
+    bound = ex.cramer_rao(fit, data=NEW | {"y": [13.0, 14.0]})
+    close(bound.stderr.a, np.sqrt(1 / 2 + 2**2 / 0.5))
     with pytest.raises(ex.ModelError, match="no longer holds the data"):
         ex.predict(pickle.loads(pickle.dumps(fit)), NEW, model=CENTRED)
 
@@ -91,6 +94,9 @@ def test_a_series_keeps_its_own_first_value():
     ("mean", "message"),
     [
         (lambda p, x: p.a * jax.nn.softmax(p.b * x), "divides by a total"),
+        (lambda p, x: p.a + p.b * (x - sum(x) / len(x)), "other rows"),
+        (lambda p, x: p.a + p.b * stats.rankdata(x), "other rows"),
+        (lambda p, x: p.a + p.b * jnp.linalg.qr(jnp.stack([x**0, x], 1))[0][:, 1], "other rows"),
         (
             lambda p, x: p.a + jax.lax.cond(p.a < 99, lambda: p.b * (x - x.mean()), lambda: x),
             "loop",
@@ -116,6 +122,23 @@ def test_in_a_formula(term):
     fit = ex.mle(families.linear_regression(f"y ~ {term}", DATA), DATA)
     close(ex.predict(fit, NEW).mean, EXPECTED)
     assert "statistic" not in "".join(fit.names)
+
+
+def test_a_statistic_of_some_rows_needs_no_column_later():
+    table = DATA | {"g": list("aabbbbbb")}
+    fit = ex.mle(families.linear_regression("y ~ I(x - x[g == 'a'].mean())", table), table)
+    close(ex.predict(fit, NEW).mean, EXPECTED)
+
+
+def test_each_part_of_a_joint_model():
+    fit = ex.mle(ex.joint({"u": CENTRED, "v": CENTRED}), {"u": DATA, "v": DATA})
+    new = {"u": NEW | {"y": [0, 0]}, "v": {"x": [6.0, 7, 7], "y": [0, 0, 0]}}
+    close(ex.simulate(fit, data=new, replications=4000)["u"]["y"].mean(axis=0), EXPECTED, atol=0.06)
+
+
+def test_a_trend_counts_the_new_rows():
+    fit = ex.mle(normal(lambda p, x: p.a + p.b * jnp.arange(len(x)) + 0 * x), DATA)
+    close(ex.predict(fit, NEW).mean, ex.predict(fit).mean[:2])
 
 
 def test_knots_in_a_formula():

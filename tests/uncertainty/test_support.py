@@ -52,3 +52,12 @@ def test_clusters_without_weight_do_not_count(weighting):
     robust = ex.robust(weighted, cluster="g")
     close(robust.errors, ex.robust(subset, cluster="g").errors)
     assert "4 clusters" in robust.message
+
+
+@pytest.mark.slow
+def test_nor_can_a_bootstrap_show_it():
+    table = TABLE.assign(lone=1.0 * (TABLE.g == 0), rest=1.0 * (TABLE.g > 0))
+    fit = ex.mle(families.linear_regression(["lone", "rest"], intercept=False), table)
+    with pytest.warns(ex.FitWarning, match="single row or cluster"):
+        errors = ex.bootstrap(fit, cluster="g", replications=30).stderr.beta
+    assert np.isnan(errors[0]) and errors[1] > 0.01

@@ -15,7 +15,7 @@ from estimax.bayes.approximate import gaussian_at_mode
 from estimax.bayes.metric import root_of
 from estimax.bayes.modes import find_modes
 from estimax.environment import lenient
-from estimax.errors import ModelError, check_choice, warn
+from estimax.errors import ModelError, check_choice, listed, warn
 from estimax.model.model import Model
 from estimax.model.objective import Inputs, Objective
 from estimax.model.parameters import Interval, Simplex
@@ -142,6 +142,9 @@ def bayes_factors(
         require_same_data(one, other, check)
     found = [m if hasattr(m, "log_evidence") else evidence(m, seed=seed) for m in models.values()]
     logs, errors = np.array([(each.log_evidence, getattr(each, "error", 0.0)) for each in found]).T
+    if np.isnan(logs).any():
+        lacking = listed(np.array(list(models))[np.isnan(logs)])
+        raise ModelError(f"There is no evidence for {lacking}, whose prior is improper.")
     weighted = logs + log_probabilities(prior, (len(logs),))
     factor_errors = np.r_[0, np.hypot(errors[0], errors[1:])]
     columns = logs, logs - logs[0], factor_errors, special.softmax(weighted)

@@ -39,7 +39,8 @@ class GridPosterior(Tabular):
         prior: The prior probability of each point.
         log_likelihood: At each point.
         probability: The posterior probability of each point.
-        log_evidence: The logarithm of the sum of prior times likelihood.
+        log_evidence: The logarithm of the sum of prior times likelihood; NaN if the prior is
+            declared as an improper one.
         mean: Posterior means, by name.
         sd: Posterior standard deviations, by name.
         mode: The most probable point.
@@ -112,6 +113,8 @@ def grid_posterior(
     log_likelihood, log_prior = (
         np.concatenate(each)[: len(points)].reshape(shape) for each in densities
     )
+    varied = {space.entries.locate(label)[0] for label in grid or ()}
+    is_improper = prior is None and any(map(model.prior.is_flat, varied & set(model.prior.parts)))
     if prior is None:
         log_prior = np.where(np.isnan(log_prior), -np.inf, log_prior) + log_cells
         if not np.isfinite(log_prior.max()):
@@ -132,6 +135,8 @@ def grid_posterior(
     sd, mode = np.sqrt(probability.ravel() @ (points - mean) ** 2), points[probability.argmax()]
     columns = {"parameter": space.entries.labels, "mean": mean, "sd": sd, "mode": mode}
     notes = [f"Log evidence {log_evidence:.4f}."]
+    if is_improper:
+        log_evidence, notes = math.nan, ["There is no evidence, since a prior is improper."]
     table = Table(f"Posterior over {len(points):,} points", columns, notes, digits_for(mean, sd))
     named, mean, sd, mode = map(space.entries.split, (points.reshape(*shape, -1), mean, sd, mode))
     return GridPosterior(

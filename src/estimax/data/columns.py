@@ -25,7 +25,7 @@ class Column(NamedTuple):
 
     values: Sliceable
     labels: Labels | None = None
-    text: bool = False  # whether the labels were plain text rather than declared categories
+    text: bool = False  # whether it was plain text, rather than numbers or declared categories
     parts: Mapping[str, Labels | None] | None = None  # of a table read as a matrix, by heading
 
 
@@ -155,11 +155,15 @@ def refuse_text(name: str, column: Column) -> DataError:
     found = np.isin(column.values, wordy)
     rows = np.flatnonzero(np.atleast_1d(found).reshape(len(np.atleast_1d(found)), -1).any(axis=1))
     first = column.labels[int(np.asarray(column.values)[found].flat[0])]
+    remedy = (
+        "Convert it first: for a comma in numbers, read the file with decimal=',' or thousands=','."
+        if 2 * sum(bool(re.search(r"\d", str(each))) for each in column.labels) > len(column.labels)
+        else "Compare labels, as in data.arm == 'treated', or index with them, as in "
+        f"p.effect[data.arm]. To count as ranks they need an order. {levels.ORDER_ADVICE}."
+    )
     return DataError(
         f"There is text where the model needs numbers: {describe(name)} has {first!r} "
-        f"({rows_named(rows)}). Convert it first: for a decimal comma, read the file with "
-        "decimal=','. Labels can be compared, as in data.arm == 'treated', or used as an index, as "
-        f"in p.effect[data.arm]. To count as ranks they need an order. {levels.ORDER_ADVICE}."
+        f"({rows_named(rows)}). {remedy}"
     )
 
 
@@ -250,7 +254,8 @@ def _from_objects(name: str, objects: np.ndarray | nw.Series) -> Column:
         raise _not_numbers(name, "lists or other objects") from None
     numbers = {value: levels.number(value) for value in _present(values)}
     if None not in numbers.values():
-        return _for_rows(Column(_looked_up(values, numbers)), places)
+        is_text = any(isinstance(value, str) for value in numbers)
+        return _for_rows(Column(_looked_up(values, numbers), text=is_text), places)
     if strange := [v for v in numbers if numbers[v] is None and not isinstance(v, str | bytes)]:
         raise _not_numbers(name, type(strange[0]).__name__)
     return _for_rows(_coded_text(name, values), places)

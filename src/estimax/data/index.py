@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import narwhals.stable.v2 as nw
 
+from estimax.data.levels import Labels, meaning
 from estimax.errors import DataError, listed
 from estimax.types import Data
 
@@ -24,6 +25,16 @@ def in_one_order(data: Mapping[str, Data]) -> dict[str, Data]:
     leaders: dict[str, Data] = {}
     for name in sorted(indexes, key=lambda name: not indexes[name].is_monotonic_increasing):
         index = indexes[name]
+        for other, theirs in leaders.items():
+            if (
+                _is_alike(index, theirs)
+                and not _same_rows(index, theirs)
+                and index.isin(theirs).any()
+            ):
+                raise DataError(
+                    f"The indexes of {name!r} and {other!r} have only some labels in common. Put "
+                    f"them in one data frame to pair rows by label, {_BY_POSITION}."
+                )
         leader = next((each for each in leaders if _same_rows(index, leaders[each])), name)
         order: Data = leaders.setdefault(leader, index)
         if index.equals(order):
@@ -50,29 +61,40 @@ def for_rows(subject: str, values: Data, holders: Iterable[Data]) -> Data:
     shared = rows.isin(own) if rows.nlevels == own.nlevels else rows[:0].isna()
     if shared.size and shared.all() and own.is_unique and (rows.is_unique or len(rows) != len(own)):
         return values.reindex(rows)
-    # An index that only counts the rows, and does not cover the data's, labels nothing.
-    if not shared.any() or (own.equals(_counting(own)) and not shared.all()):
+    if not shared.any():  # then only their positions can be meant
         return values
     raise DataError(
-        f"The index of {subject} is in a different order from the data's, and has repeated or "
-        f"missing labels. Make it a column of the data, {_BY_POSITION}."
+        f"The index of {subject} is not the data's, and has repeated or missing labels. "
+        f"Make it a column of the data, {_BY_POSITION}."
     )
 
 
-def by_level(subject: str, values: Data, levels: Sequence[str]) -> Data:
-    """A Series of values for a parameter whose entries have names, in the order of those."""
-    if not levels or (own := index_of(values)) is None or own.equals(_counting(own)):
+def by_level(subject: str, values: Data, levels: Sequence[str], codings: Iterable[Labels]) -> Data:
+    """A Series of values for a parameter, in the order of its entries.
+
+    Those have the names in `levels`; or else the labels of whichever of the `codings` it has.
+    """
+    if (own := index_of(values)) is None or (levels and list(own) == list(range(len(own)))):
         return values
-    if sorted(names := list(map(str, own))) != sorted(levels):
+    names = [meaning(label) for label in own]
+    place = {name: i for i, name in enumerate(names)}
+    for labels in [levels] if levels else (*codings, range(len(own))):
+        if len(labels) == len(names) and set(wanted := list(map(meaning, labels))) == set(names):
+            return values.iloc[[place[name] for name in wanted]]
+    if levels:
         raise DataError(
             f"{subject} is labelled {listed(names)}, but its entries are {listed(levels)}. Label "
             f"it alike, {_BY_POSITION}."
         )
-    return values.iloc[list(map(names.index, levels))]
+    return values
+
+
+def _is_alike(one: Data, other: Data) -> bool:
+    return (len(one), one.nlevels) == (len(other), other.nlevels)
 
 
 def _same_rows(one: Data, other: Data) -> bool:
-    if (len(one), one.nlevels) != (len(other), other.nlevels):
+    if not _is_alike(one, other):
         return False
     return one.equals(other) or (one.isin(other).all() and other.isin(one).all())
 
@@ -80,7 +102,3 @@ def _same_rows(one: Data, other: Data) -> bool:
 def _length(values: Data) -> int | None:
     shape = (len(values),) if isinstance(values, list | tuple) else getattr(values, "shape", ())
     return shape[0] if shape else None
-
-
-def _counting(like: Data) -> Data:
-    return nw.dependencies.get_pandas().RangeIndex(len(like))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,18 @@ Until its labels are known, a column that the model may compare with text has `s
 """
 
 _TRACE_ERRORS = (TypeError, ValueError, IndexError, AssertionError, AttributeError)
+
+
+class Form(NamedTuple):
+    """The data, as far as a trace depends on them."""
+
+    layout: Layout
+    codebook: Codebook
+    shapes: tuple[tuple[int, ...], ...]
+
+    def abstract(self) -> dict[str, jax.ShapeDtypeStruct]:
+        pairs = zip(self.layout, self.shapes, strict=True)
+        return {name: jax.ShapeDtypeStruct(shape, float) for (name, _), shape in pairs}
 
 
 class View(Mapping[str, Data]):

@@ -1,5 +1,6 @@
 """The labels of one column: which values are the same label, and in what order they come."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
@@ -10,6 +11,7 @@ from estimax.errors import DataError, listed
 type Labels = tuple[Hashable, ...]
 """What the codes 0, 1, ... of a column stand for."""
 
+_SIGNS = str.maketrans("\u2212\uff0d\uff0b\uff0e", "--+.")  # typeset and full-width ones
 ORDER_ADVICE = (
     "Declare their order, with pd.Categorical(values, categories=[...], ordered=True) or "
     "pl.Enum([...])"
@@ -37,7 +39,7 @@ def number(value: Any) -> float | None:
     if isinstance(value, str) and "_" in value:  # Python would read the label "1_2" as 12
         return None
     try:
-        return float(value)
+        return float(value.translate(_SIGNS) if isinstance(value, str) else value)
     except TypeError, ValueError:
         return None
 
@@ -66,14 +68,14 @@ def refuse_look_alikes(subject: str, labels: Iterable[Hashable]) -> None:
             alike[_outline(label)].append(label)
     if sets := [" and ".join(map(repr, each)) for each in alike.values() if len(each) > 1]:
         raise DataError(
-            f"Labels in {subject} differ only in case, spaces, a final period or the width of "
-            f"their letters: {listed(sets)}. If they mean the same, spell them alike. To keep them "
-            'apart, make the column categorical, as with .astype("category").'
+            f"Labels in {subject} differ only in case, spaces, invisible marks, a final period or "
+            f"the width of their letters: {listed(sets)}. If they mean the same, spell them "
+            'alike. To keep them apart, make the column categorical, as with .astype("category").'
         )
 
 
 def _outline(text: str) -> str:
-    if not text.isascii():  # the category Cf holds invisible marks, such as a zero-width space
-        letters = unicodedata.normalize("NFKC", text)
-        text = "".join(each for each in letters if unicodedata.category(each) != "Cf")
+    if not (text.isascii() and text.isprintable()):  # as with a zero-width space, or a colour code
+        letters = unicodedata.normalize("NFKC", re.sub(r"\x1b\[[\d;]*m", "", text))
+        text = "".join(each for each in letters if unicodedata.category(each) not in ("Cc", "Cf"))
     return "".join(text.casefold().split()).removesuffix(".")

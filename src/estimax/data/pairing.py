@@ -96,7 +96,7 @@ def recode(name: str, column: Column, labels: Labels) -> Column:
     position |= {label: code for code, label in enumerate(labels)}
     places = [position.get(label, position.get(levels.meaning(label))) for label in own]
     if new := [label for label, place in zip(own, places, strict=True) if place is None]:
-        known = f"The fit knows {listed(map(repr, labels))}"
+        known = f"The known levels are {listed(map(repr, labels))}"
         raise DataError(f"There are new labels in {describe(name)}: {listed(new)}. {known}.")
     values = np.full(values.shape, np.nan)
     values[~gaps] = np.array(places, float)[codes]

@@ -18,13 +18,14 @@ from estimax.data.columns import Column
 from estimax.data.levels import Labels
 from estimax.data.pairing import Codings
 from estimax.errors import DataError, ModelError, listed, optional, unknown
+from estimax.structure.statistics import depends_on_other_rows
 from estimax.types import Data
 
 if TYPE_CHECKING:
     from formulaic import ModelMatrix, ModelSpec, SimpleFormula
     from pandas import Categorical, DataFrame
 
-_SAMPLE = 200  # rows, on which a term shows whether it reads other rows than its own
+_SAMPLE = 200  # rows, on which an expression shows whether it has a value for each
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Terms:
 
     text: str
     names: tuple[str, ...]
+    columns: tuple[str, ...]
     state: bytes
     spec: ModelSpec = field(compare=False)
     labels: Codings = field(compare=False)
@@ -47,12 +49,11 @@ class Terms:
         return self.state
 
     def can_read(self, raws: Mapping[str, Data]) -> bool:
-        return _needs(self.spec, raws) <= set(raws)
+        return set(self.columns) <= set(raws)
 
     def matrix(self, raws: Mapping[str, Data]) -> np.ndarray:
         """With NaN in each row that has a gap; formulaic would code a gap as a level."""
-        names = _needs(self.spec, raws)
-        found = {name: _as_learnt(name, raws, self.labels.get(name)) for name in sorted(names)}
+        found = {name: _as_learnt(name, raws, name in self.labels) for name in self.columns}
         complete = _complete(found)
         frame = _frame(found, complete, self.labels)
         if self.table is not None and self.table != _checksum(frame):
@@ -89,15 +90,9 @@ def parse(text: str, available: Iterable[str]) -> tuple[SimpleFormula | None, Si
 
 def learn(formula: SimpleFormula, raws: Mapping[str, Data]) -> Terms:
     text, factors = str(formula), {factor.expr for term in formula for factor in term.factors}
-    # Names that are not columns, such as `np` or `Treatment`, are formulaic's to resolve.
-    used = {str(name) for name in formula.required_variables} | {n for n in raws if _is_in(n, text)}
-    found = {name: _first_read(name, raws, text) for name in sorted(used & set(raws))}
+    found = {name: _first_read(name, raws, text) for name in _columns(formula, raws)}
     for name in factors & set(found):
-        _refuse_spoilt_numbers(name, found[name])
-    # Only formulaic can say which of those words are columns, and so which gaps matter.
-    everything = np.ones_like(_complete(found))
-    needed = _needs(_apply(formula, _frame(found, everything, {}), {}, raws).model_spec, raws)
-    found = {name: found[name] for name in sorted(needed)}
+        _refuse_spoilt_numbers(name, found[name], raws[name])
     frame = _frame(found, _complete(found), {})
     labels = {n: tuple(frame[n].cat.categories) for n in found if found[n].labels is not None}
 
@@ -109,7 +104,14 @@ def learn(formula: SimpleFormula, raws: Mapping[str, Data]) -> Terms:
     state = pickle.dumps((text, spec.transform_state, spec.encoder_state, statistics, labels))
     is_tied = not factors <= {"1", *found} and _reads_other_rows(spec, frame, statistics)
     return Terms(
-        text, names, state, spec, labels, statistics, _checksum(frame) if is_tied else None
+        text,
+        names,
+        _columns(held, raws),
+        state,
+        spec,
+        labels,
+        statistics,
+        _checksum(frame[list(_columns(held, raws))]) if is_tied else None,
     )
 
 
@@ -128,28 +130,58 @@ def raw_column(name: str, raws: Mapping[str, Data]) -> Data:
     return raws[name]
 
 
-def _is_in(name: str, text: str) -> bool:
-    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text))
+def _columns(formula: SimpleFormula, raws: Mapping[str, Data]) -> tuple[str, ...]:
+    """Those that it reads. formulaic's own list misses some that stand inside expressions."""
+    found = set()
+    for factor in (factor for term in formula for factor in term.factors):
+        if factor.eval_method.value == "lookup":
+            raw_column(factor.expr, raws)
+            found.add(factor.expr)
+        elif factor.eval_method.value == "python":
+            aliases: dict[str, str] = {}
+            nodes = list(ast.walk(_syntax(factor.expr, aliases)))
+            called = {node.func for node in nodes if isinstance(node, ast.Call)}
+            names = (node.id for node in nodes if isinstance(node, ast.Name) and node not in called)
+            found |= {aliases.get(name, name) for name in names}
+            found |= set(re.findall(r"""\bQ\(['"](.+?)['"]\)""", factor.expr))
+    return tuple(sorted(found & set(raws)))
+
+
+def _syntax(expression: str, aliases: dict[str, str]) -> ast.Expression:
+    """Names in backticks become identifiers, which are added to `aliases`."""
+    sanitized = optional("formulaic.utils.code", "formula").sanitize_variable_names
+    return ast.parse(sanitized(expression, {}, aliases), mode="eval")
 
 
 def _first_read(name: str, raws: Mapping[str, Data], text: str) -> Column:
-    """Identifiers that `C()` makes levels of stay apart, even if as numbers they would merge."""
+    """Digits stay levels if they have leading zeros, or are in `C()` and would merge as numbers."""
     found = columns.read(name, raws[name])
-    if found.labels is None and re.search(rf"\bC\(`?{re.escape(name)}`?[,)]", text):
-        exact = pairing.by_value(name, raws[name])
-        return exact if len(exact.labels or ()) > len(labels_in(found)) else found
-    return found
+    is_marked = bool(re.search(rf"\bC\(`?{re.escape(name)}`?[,)]", text))
+    if found.labels is not None or not (found.text or is_marked):
+        return found
+    exact = pairing.by_value(name, raws[name])
+    has_zeros = any(re.fullmatch(r"0\d+", str(label)) for label in exact.labels or ())
+    return exact if has_zeros or (is_marked and _merges(exact, found)) else found
 
 
-def _as_learnt(name: str, raws: Mapping[str, Data], labels: Labels | None) -> Column:
+def _merges(exact: Column, numbers: Column) -> bool:
+    return len(exact.labels or ()) > len(labels_in(numbers))
+
+
+def _as_learnt(name: str, raws: Mapping[str, Data], has_levels: bool) -> Column:
     raw = raw_column(name, raws)
-    if labels is None:
-        return columns.as_numbers(name, columns.read(name, raw))
-    return pairing.recode(name, pairing.by_value(name, raw), labels)
+    if has_levels:
+        return pairing.by_value(name, raw)
+    return columns.as_numbers(name, columns.read(name, raw))
 
 
-def _refuse_spoilt_numbers(name: str, found: Column) -> None:
+def _refuse_spoilt_numbers(name: str, found: Column, raw: Data) -> None:
     """One stray word, or a comma in each number, would give every value a level of its own."""
+    if found.text and found.labels is None and _merges(pairing.by_value(name, raw), found):
+        raise DataError(
+            f"The text in {columns.describe(name)} spells one number in several ways, as 1.1 and "
+            f"1.10 do. If its values are levels, write C({name}). If not, convert it to numbers."
+        )
     labels = found.labels if found.text and found.labels else ()
     numbers = [each for each in labels if re.fullmatch(r"[-+−]?\d[\d.,\s]*", str(each))]
     if 2 * len(numbers) > len(labels):
@@ -164,7 +196,6 @@ def _holding_statistics(
     and how each changed factor was spelt. formulaic remembers only its own transforms."""
     formulaic = optional("formulaic", "formula")
     transforms = optional("formulaic.transforms", "formula").TRANSFORMS
-    sanitized = optional("formulaic.utils.code", "formula").sanitize_variable_names
     statistics: dict[str, object] = {}
     aliases: dict[str, str] = {}
     few = np.arange(min(len(frame), _SAMPLE))
@@ -201,7 +232,7 @@ def _holding_statistics(
     factors = {factor.expr: factor for term in formula for factor in term.factors}
     for old, factor in factors.items():
         if factor.eval_method.value == "python":
-            count, tree = len(statistics), ast.parse(sanitized(old, {}, aliases), mode="eval")
+            count, tree = len(statistics), _syntax(old, aliases)
             new = ast.unparse(Holder().visit(tree))
             for alias, name in aliases.items():
                 new = re.sub(rf"\b{alias}\b", lambda _, name=name: f"`{name}`", new)  # type: ignore[misc]
@@ -213,32 +244,17 @@ def _holding_statistics(
 
 
 def _reads_other_rows(spec: ModelSpec, frame: DataFrame, statistics: Mapping[str, object]) -> bool:
-    """Whether a column ignores the order of the rows but not which there are. One that follows
-    their order, as a lag does, has its meaning within any series."""
-
     def matrix(rows: np.ndarray) -> np.ndarray:
         some = frame.iloc[rows].reset_index(drop=True)
         return np.asarray(_apply(spec, some, statistics, {}), float)
 
-    rows = np.linspace(0, len(frame) - 1, min(len(frame), _SAMPLE)).astype(int)
-    half = np.random.default_rng(0).permutation(len(rows))[: -(-len(rows) // 2)]
-    whole = matrix(rows)
-    is_unordered = np.isclose(matrix(rows[::-1])[::-1], whole, equal_nan=True).all(axis=0)
-    is_own = np.isclose(matrix(rows[half]), whole[half], equal_nan=True).all(axis=0)
-    return bool(np.any(is_unordered & ~is_own))
+    return depends_on_other_rows(matrix, len(frame))
 
 
 def _checksum(frame: DataFrame) -> bytes:
     """Of the rows, in any order."""
     pandas = optional("pandas", "formula")
     return xxh3_64_digest(np.sort(pandas.util.hash_pandas_object(frame, index=False)).data)
-
-
-def _needs(spec: ModelSpec, raws: Iterable[str]) -> set[str]:
-    """The columns of a formula. formulaic cuts a name at its first dot, and overlooks `Q("a")`."""
-    quoted = set(re.findall(r"""\bQ\(['"](.+?)['"]\)""", str(spec.formula)))
-    used = spec.variables_by_source.get("data", ())
-    return quoted | {str(each if each in raws else each.root) for each in used}
 
 
 def _apply(
@@ -281,7 +297,9 @@ def _frame(found: Mapping[str, Column], kept: np.ndarray, learnt: Codings) -> Da
     """Those rows as a pandas frame. Its categories are those `learnt`, or else those that occur."""
     pandas = optional("pandas", "formula")
     if not kept.any():
-        raise DataError(f"No row has a value in each of the columns {listed(found)}.")
+        empty = [name for name, each in found.items() if np.isnan(each.values[:]).all()]
+        cause = f"{listed(empty)} has none at all" if empty else "each has a gap"
+        raise DataError(f"No row has a value in each of the columns {listed(found)}: {cause}.")
 
     def series(name: str, each: Column) -> np.ndarray | Categorical:
         values = np.asarray(each.values) if kept.all() else np.asarray(each.values)[kept]

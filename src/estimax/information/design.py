@@ -15,12 +15,15 @@ from estimax.data.pairing import Codings, codings_of, narrowed
 from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, check_count, listed
 from estimax.model import diagnose
+from estimax.model.breaches import breaches
+from estimax.model.labels import require_every_level
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, loaded
 from estimax.model.task import Part, Request, Task, bind, read_arrays, unshaped, with_sound_labels
 from estimax.parallel.kernels import kernel_for
 from estimax.parallel.members import for_one_pass
+from estimax.simulate import simulation
 from estimax.simulate.simulation import observed_column
 from estimax.types import Data
 
@@ -79,9 +82,8 @@ def design(
         return Task(request, (part,), None, labels, data=data)
 
     task = with_sound_labels(read, labels)
-    for column in task.labels if labels is None else ():
-        if column in raws and column != name and not isinstance(raws[column], columns.Column):
-            _refuse_missing_levels(task, column)
+    if labels is None:
+        require_every_level(model, task.objective.signature.form, task.labels)
     return (task if data is None or n is None else resized(task, n)), seen
 
 
@@ -125,23 +127,31 @@ def check_values(task: Task, ignore: Sequence[str] = ()) -> None:
         raise diagnose.bad_values(task, inputs)
 
 
-def _refuse_missing_levels(task: Task, name: str) -> None:
-    """With fewer labels than the axis that they index has places, their codes are unknown."""
-    if is_traced():
+def require_valid(task: Task, points: np.ndarray) -> None:
+    """Refuse to draw from a distribution whose arguments are out of range at any of the points."""
+    objective = task.objective
+    if is_traced() or not objective.kinked or simulation.route(objective) != "distribution":
         return
-    objective, labels = task.objective, task.labels[name]
-    inputs = {n: a if n == GIVEN else np.nan_to_num(a) for n, a in task.inputs().items()}
-
-    def accepts(code: int) -> bool:
-        codes = np.full_like(inputs[name], code)
-        return bool(kernel_for(objective, _usable, "once")(inputs | {name: codes}))
-
-    if accepts(len(labels)) and not accepts(2**30):  # if any code will do, it is not an index
-        raise DataError(
-            f"The model has places for more labels than {columns.describe(name)} holds "
-            f"({listed(map(repr, labels))}), so which is which is unknown. Make the column "
-            "categorical with every level declared, or pass a fit, which knows its labels."
+    inputs = task.inputs()
+    for point in points[np.asarray(kernel_for(objective, _are_invalid, "once")(inputs, points))][
+        :1
+    ]:
+        inputs |= {GIVEN: point}
+        rules = breaches(objective, inputs, objective.start(inputs))
+        raise ModelError(
+            "For some of these rows the model has no distribution to draw from"
+            f"{': ' if rules else ''}{listed(sorted(rules))}. Leave those rows out."
         )
+
+
+def _are_invalid(objective: Objective, inputs: Inputs, points: jax.Array) -> jax.Array:
+    def at(point: jax.Array) -> jax.Array:
+        arguments = jax.tree.leaves(
+            objective.evaluate(objective.space.entries.split(point), inputs)
+        )
+        return jnp.any(jnp.array([jnp.any(jnp.isnan(each)) for each in arguments]))
+
+    return objective.map(at, points)
 
 
 def _usable(objective: Objective, inputs: Inputs) -> jax.Array:

@@ -10,11 +10,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
 from estimax.data.layout import view_of
+from estimax.environment import is_traced
 from estimax.errors import ModelError
 from estimax.model.model import Model
 from estimax.model.objective import Inputs, Objective, objective_for
@@ -22,23 +24,26 @@ from estimax.model.task import Task
 from estimax.results.context import Source
 from estimax.structure.program import Program, Step, has_custom_derivative
 from estimax.structure.rows import distinctive_length
-from estimax.structure.statistics import statistics
-from estimax.types import Data
+from estimax.structure.statistics import depends_on_other_rows, statistics
+from estimax.types import Data, Numbers
 
 FITTED = "<fitted>"  # before the name of a fitted column
 
 type Arrays = Mapping[str, Array | jax.ShapeDtypeStruct]
 
 
-def with_fitted_statistics(task: Task, source: Source) -> Task:
-    """`task` holds new rows for the model of the result that `source` belongs to."""
+def with_fitted_statistics(task: Task, source: Source, point: Numbers) -> Task:
+    """`task` holds new rows for the model of the result that `source` belongs to.
+
+    `point` is any of its parameter values.
+    """
     objective = task.objective
     wanted = objective.rows if source.origin is None else source.origin.rows
     # The tables of a joint model have no length in common.
     rows = tuple(
         n for n, shape in objective.shapes.items() if shape and (n in wanted or not wanted)
     )
-    model = objective.cached(("holding", rows), lambda: _holding(objective, rows))
+    model = objective.cached(("holding", rows), lambda: _holding(objective, rows, source, point))
     if model is None:
         return task
     if not source.has_data:
@@ -64,14 +69,27 @@ class _Holding(Model):
     """Its functions are not the user's own, so the caller's strict settings do not apply."""
 
 
-def _holding(objective: Objective, rows: tuple[str, ...]) -> Model | None:
+def _holding(
+    objective: Objective, rows: tuple[str, ...], source: Source, point: Numbers
+) -> Model | None:
     model = objective.model
     if model.stochastic or not rows:
         return None
-    p = objective.abstract()
+    p = model.entries.abstract()
     log_density = _Held(objective, model.log_density, rows, p)
     simulate = model.simulate and _Held(objective, model.simulate, rows, jax.random.key(0), p)
-    if not (log_density.statistics or (simulate and simulate.statistics)):
+    can_try = model.observed is not None and source.has_data and not is_traced()
+    if (
+        can_try
+        and log_density.is_doubtful
+        and log_density.reads_other_rows(objective, source.fetch(), point)
+    ):
+        raise ModelError(
+            "The model gives each row a value that depends on which other rows there are, as a "
+            "rank or an orthogonal basis does, so it has none for new rows. Compute that "
+            "beforehand, as a column of each table."
+        )
+    if not (log_density.holds or (simulate and simulate.holds)):
         return None
     kinds = {name: copy.copy(kind) for name, kind in vars(model.params).items()}
     for kind in kinds.values():
@@ -111,7 +129,10 @@ class _Held:
             with objective.viewing({}):
                 return self._program(leading, arrays)
 
-        self.statistics = statistics(trace, self._sizes)
+        # In a bare log-density the number of rows belongs to the rows scored, as in N / len(x).
+        known = self._statistics = statistics(trace, self._sizes, self._model.observed is not None)
+        self.holds = bool(known and known.held)
+        self.is_doubtful = not (known and (known.is_rowwise or known.is_grouped))
 
     def declaration(self) -> object:
         """What a snapshot should follow."""
@@ -121,7 +142,7 @@ class _Held:
         *leading, view = args
         new = {name: view[name] for name in self._names}
         found = self._function(*leading, view_of(self._names, new.__getitem__))
-        if (known := self.statistics) is None:
+        if (known := self._statistics) is None or not known.held:
             return found
         fitted = new | {name: view[FITTED + name][0] for name in self._rows}
         before, now = self._program(leading, fitted), self._program(leading, new)
@@ -151,6 +172,30 @@ class _Held:
         constants = {i: value for i, value in before.constants.items() if i in known.held}
         results = iter(now.run(self._arguments(leading, new), substitute, constants))
         return _mapped(lambda like: next(results)[tuple(map(slice, like.shape))], found)
+
+    def reads_other_rows(self, objective: Objective, fitted: Task, point: Numbers) -> bool:
+        """Whether a distribution still does with its statistics held, and is no series."""
+        own, types = fitted.inputs(), dict(objective.signature.layout)
+        p = self._model.entries.split(np.asarray(point))
+
+        @jax.jit
+        def means(own: Inputs, rows: Array) -> Array:
+            arrays = {name: own[name].astype(types[name]) for name in self._names}
+            arrays |= {FITTED + name: arrays[name][None] for name in self._rows}
+            arrays |= {name: arrays[name][rows] for name in self._rows}
+            with objective.viewing({}):
+                found = self(jax.tree.map(jnp.asarray, p), arrays)
+            leaves = [a for a in jax.tree.leaves(found) if np.shape(a)[:1] == rows.shape]
+            each = [
+                jnp.reshape(a, (len(rows), -1)) for a in leaves if not found.event_dim or a.ndim < 2
+            ]
+            return jnp.hstack([jnp.zeros((len(rows), 1)), *each])
+
+        count = len(own[self._rows[0]])
+        try:
+            return depends_on_other_rows(lambda some: np.asarray(means(own, some)), count)
+        except TypeError, ValueError, IndexError:  # the model is tied to certain lengths
+            return False
 
     def _arguments(self, leading: object, arrays: Arrays) -> tuple[object, Arrays, Arrays]:
         others = {name: values for name, values in arrays.items() if name not in self._rows}

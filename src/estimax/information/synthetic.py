@@ -12,10 +12,10 @@ from estimax.data.columns import ARRAY, SEPARATOR
 from estimax.data.levels import Labels
 from estimax.environment import is_traced, lenient
 from estimax.errors import ModelError, check_count
-from estimax.information.design import check_values, design, resized, unfolded
+from estimax.information.design import check_values, design, require_valid, resized, unfolded
 from estimax.information.fitted import FITTED, with_fitted_statistics
 from estimax.model.model import Model
-from estimax.model.objective import Inputs, Objective
+from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.model.space import assign
 from estimax.model.task import Task
 from estimax.parallel.chunks import chunk_size, in_chunks
@@ -66,8 +66,8 @@ def simulate(
     if data is None and n is None and isinstance(model, Model) and task.objective.n_rows == 1:
         raise ModelError("Say how many observations to draw, with n= or with data=.")
     count = None if replications is None else check_count("replications", replications)
+    check_values(task, simulation.random_columns(task.objective))
     drawn = draw_data(task, as_key(seed), count or 1)
-    check_values(task, list(drawn))
     found = {
         name: task.arrays[name] for name in task.objective.shapes if not name.startswith(FITTED)
     }
@@ -92,7 +92,7 @@ def labelled(task: Task, drawn: Inputs) -> Inputs:
 def class_labels(task: Task) -> Labels:
     """The outcome's labels, if it has any. A family may know them before there are data."""
     name = simulation.observed_column(task.model)
-    if name in task.labels or type(task.model) is Model:
+    if name in task.labels or type(task.model) is Model or name not in task.objective.shapes:
         return task.labels.get(name, ())
 
     def prepared() -> Labels:
@@ -115,7 +115,13 @@ def _fitted_design(fit: Fit, params: Mapping[str, Data] | None, data: Data, n: i
         model = fit.source.model_for(fit.metadata, None)
         return as_fitted(design(model, params, data, n, labels=fit.source.labels)[0], fit)
     entries = fit.metadata.entries
-    given, is_given = assign(vars(fit.model.params), entries, {"params": params})
+    given, is_given = assign(
+        vars(fit.model.params),
+        entries,
+        {"params": params},
+        None,
+        (fit.source.labels or {}).values(),
+    )
     task = fit.task().changed(np.where(is_given, given, fit.optimum.estimate))
     if task.request.weighting == "frequency":
         return as_fitted(unfolded(task, n), fit)
@@ -124,7 +130,8 @@ def _fitted_design(fit: Fit, params: Mapping[str, Data] | None, data: Data, n: i
 
 def as_fitted(task: Task, result: Fit | Posterior) -> Task:
     """New rows for a result's model, which keeps the column statistics of the fitted rows."""
-    held = with_fitted_statistics(task, result.source)
+    point = result.optimum.estimate if isinstance(result, Fit) else result.samples[0, 0]
+    held = with_fitted_statistics(task, result.source, point)
     if held is task or not (classes := class_labels(task)):
         return held
     return replace(held, labels={**held.labels, simulation.observed_column(task.model): classes})
@@ -161,6 +168,8 @@ def draw_data(task: Task, key: Array, count: int, first: int = 0) -> Inputs:
     objective, inputs = task.objective, task.inputs()
     if is_traced():
         return kernel_for(objective, _Draws(count))(inputs, key, first)
+    if first == 0:
+        require_valid(task, inputs[GIVEN][None])
     size = 1 if count == 1 else chunk_size(objective.size, 2**16, 256)
     kernel = kernel_for(objective, _Draws(size))
 

@@ -41,14 +41,17 @@ def bad_values(task: Task, inputs: Inputs | None = None) -> DataError:
         if name == WEIGHTS:
             return DataError(f"Weights must be finite and not negative: see {named(name, fault)}.")
         if np.isnan(values).any():
-            source, gaps = _origin_of_gaps(task, name, np.isnan(values))
+            source, gaps = _origin(task, name, values, np.isnan)
             where = f"{describe(source)}, {named(name, gaps)}"
             return DataError(
                 f'There are missing values in {where}. Pass missing="drop" to omit them.'
             )
-        where = f"{describe(name)} has {values[fault].flat[0]:g} in {named(name, fault)}"
+        first = f"{values[fault].flat[0]:g}"
         if np.isinf(values[fault]).any():
+            source, infinite = _origin(task, name, values, np.isinf)
+            where = f"{describe(source)} has {first} in {named(name, infinite)}"
             return DataError(f"There are infinite values: {where}. Correct or remove them.")
+        where = f"{describe(name)} has {first} in {named(name, fault)}"
         return DataError(
             f"The model needs an index or a flag, but {where}. Give whole numbers from 0, and NaN "
             "for a missing one."
@@ -79,17 +82,17 @@ def bad_values(task: Task, inputs: Inputs | None = None) -> DataError:
     )
 
 
-def _origin_of_gaps(task: Task, name: str, gaps: np.ndarray) -> tuple[str, np.ndarray]:
-    """The user's own column behind the gaps in one that was made from it, as by a formula."""
-    table = task.table()
-    for other, column in table.items():
-        is_named = other != name and re.search(rf"(?<![\w.]){re.escape(other)}(?!\w)", name)
+def _origin(task: Task, name: str, values: np.ndarray, test: np.ufunc) -> tuple[str, np.ndarray]:
+    """The user's own column behind the faults in one that was made from it, as by a formula."""
+    faults = test(values)
+    for other, column in task.table().items():
+        is_named = re.search(rf"(?<![\w.]){re.escape(other)}(?!\w)", name)
         is_part = name == ARRAY or other.startswith(name + SEPARATOR)
-        if (is_named or (is_part and other != name)) and column.values.shape == gaps.shape[:1]:
-            own = np.isnan(np.asarray(column.values, float))
-            if own.any() and np.isin(_rows(own), _rows(gaps)).all():
+        if other != name and (is_named or is_part) and column.values.shape == faults.shape[:1]:
+            own = test(np.asarray(column.values, float))
+            if own.any() and np.isin(_rows(own), _rows(faults)).all():
                 return other, own
-    return name, gaps
+    return name, faults
 
 
 def _ever_finite(objective: Objective, inputs: Inputs) -> tuple[jax.Array, jax.Array]:

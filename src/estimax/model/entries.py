@@ -6,6 +6,7 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any
 
+import jax
 import numpy as np
 
 from estimax.errors import unknown
@@ -48,6 +49,10 @@ class Entries:
         return Namespace(
             {n: flat[..., self.slices[n]].reshape(lead + shape)[()] for n, shape in self.shapes}
         )
+
+    def abstract(self) -> Namespace:
+        """The parameters, as shapes to trace with."""
+        return Namespace({name: jax.ShapeDtypeStruct(shape, float) for name, shape in self.shapes})
 
     def locate(self, label: str) -> tuple[str, np.ndarray]:
         """The parameter that a name or label belongs to, and its positions in the flat vector."""

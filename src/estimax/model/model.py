@@ -14,11 +14,12 @@ import numpyro.distributions as dist
 from jax import Array
 
 from estimax.data import columns, pairing
-from estimax.data.layout import Layout, discover, presented, with_labels
+from estimax.data.layout import Form, Layout, discover, presented, with_labels
 from estimax.environment import callers_settings, lenient, suspended
 from estimax.errors import DataError, ModelError, unknown
 from estimax.model.distributions import log_prob, unmasked
 from estimax.model.entries import Entries
+from estimax.model.labels import require_every_level, suited
 from estimax.model.namespace import Namespace, Values
 from estimax.model.parameters import Parameter
 from estimax.model.priors import Prior, Priors
@@ -133,11 +134,14 @@ class Model:
         raws = columns.split(self.prepare(data))
         layout = self.layout(raws, lambda _: False)
         found = pairing.read_all(raws, dict(layout))
+        labels, shapes = pairing.codings_of(found), tuple(c.values.shape for c in found.values())
+        if labels:
+            labels = dict(suited(self, Form(*with_labels(layout, labels), shapes), labels))
+            found = pairing.read_all(raws, dict(layout), labels)
+        form = Form(*with_labels(layout, labels), shapes)
+        require_every_level(self, form, labels)
         arrays = {name: column.values for name, column in found.items()}
-        with (
-            self.running(),
-            presented(*with_labels(layout, pairing.codings_of(found)), arrays) as view,
-        ):
+        with self.running(), presented(form.layout, form.codebook, arrays) as view:
             return jnp.sum(self.terms(self.named(params), view))
 
     @lenient

@@ -13,24 +13,23 @@ import numpy as np
 from jax import Array
 from jax.experimental import checkify
 from jax.extend.core import JaxprEqn
-from numpyro.distributions import OrderedLogistic
 
 from estimax.data.arrays import floats, padded
 from estimax.data.columns import describe
-from estimax.data.layout import Layout, blaming_shapes, presented
+from estimax.data.layout import Form, Layout, blaming_shapes, presented
 from estimax.data.text import Codebook
 from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, explained
 from estimax.model import special
 from estimax.model.differentiable import Completed, ModelFunction, has_all_derivatives, is_ordinary
-from estimax.model.distributions import unwrapped
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
-from estimax.model.parameters import Ordered
+from estimax.model.parameters import Parameter
 from estimax.model.repair import repaired
 from estimax.model.space import Space
-from estimax.model.stamps import Form, stamp
-from estimax.structure import codes, primitives
+from estimax.model.stamps import stamp
+from estimax.model.validity import is_sign_check
+from estimax.structure import codes, primitives, signs
 from estimax.structure.indices import index_checks
 from estimax.structure.program import Program, has_custom_derivative, library_name, nested
 
@@ -111,8 +110,10 @@ class Objective:
         programs = [program]
         if signature.target != "likelihood" and model.priors is not None:
             with explained("A prior"):
-                programs.append(Program(self._raw_prior, self.abstract(), {}, whole=_is_opaque))
-        moving = [eqn for each in programs for eqn in _acting_on_parameters(each)]
+                programs.append(
+                    Program(self._raw_prior, self.model.entries.abstract(), {}, whole=_is_opaque)
+                )
+        moving = [eqn for each in programs for eqn in _acting_on_parameters(each, kinds)]
         names = {eqn.primitive.name for outer in moving for eqn in nested(outer, _is_smooth)}
         self.kinked, self.cornered = (
             bool(names & primitives.KINKS),
@@ -210,23 +211,10 @@ class Objective:
 
     @cached_property
     def _is_masked(self) -> bool:
-        return jax.eval_shape(self._counted, self.abstract(), dict(self.example())) is not None
-
-    @cached_property
-    def code_use(self) -> codes.CodeUse:
-        program, kinds = self.trace(self.shapes, _is_opaque), self.space.kinds
-        parameters = dict(zip(kinds, program.arguments[0], strict=True))
-        columns = dict(zip(sorted(self.shapes), program.arguments[1], strict=True))
-        ordered = [i for name, i in parameters.items() if isinstance(kinds[name], Ordered)]
-        found = codes.code_use(program, columns, list(parameters.values()), ordered)
-
-        def visit(p: Namespace, inputs: Inputs) -> None:
-            if isinstance(unwrapped(self.evaluate(p, inputs)), OrderedLogistic):
-                found.ranked.add(self.model.outcome or "")
-
-        if self.model.observed is not None:
-            jax.eval_shape(visit, self.abstract(), dict(self.example()))
-        return found
+        return (
+            jax.eval_shape(self._counted, self.model.entries.abstract(), dict(self.example()))
+            is not None
+        )
 
     def faults(self, inputs: Inputs) -> dict[str, Array]:
         """Which values of each column cannot be used."""
@@ -289,11 +277,7 @@ class Objective:
     ) -> Program:
         """The program from the parameters, and columns of these shapes, to the terms."""
         data = {name: jax.ShapeDtypeStruct(shape, float) for name, shape in shapes.items()}
-        return Program(self._raw_terms, self.abstract(), data, whole=whole)
-
-    def abstract(self) -> Namespace:
-        """The parameters, as shapes to trace with."""
-        return Namespace({n: jax.ShapeDtypeStruct(s, float) for n, s in self.model.entries.shapes})
+        return Program(self._raw_terms, self.model.entries.abstract(), data, whole=whole)
 
     def _raw_terms(self, p: Namespace, data: Inputs) -> Array:
         with self.viewing(data) as view:
@@ -356,7 +340,8 @@ class Objective:
         with suppress(ModelError):  # it has no derivative at all, which matters only if one is used
             asked = [(parts[1], self.data(example, WEIGHTS)), (parts[2], {})]
             if any(
-                part.lacks_hessian(self.abstract(), data) for part, data in asked[: len(programs)]
+                part.lacks_hessian(self.model.entries.abstract(), data)
+                for part, data in asked[: len(programs)]
             ):
                 self.notes += ("Second derivatives are finite differences of the gradient.",)
 
@@ -388,9 +373,16 @@ def _is_smooth(eqn: JaxprEqn) -> bool:
 
 
 def _is_opaque(eqn: JaxprEqn) -> bool:
-    return has_custom_derivative(eqn) or _is_smooth(eqn) or codes.asks_if_infinite(eqn)
+    is_test = codes.asks_if_infinite(eqn) or is_sign_check(eqn)
+    return has_custom_derivative(eqn) or _is_smooth(eqn) or is_test
 
 
-def _acting_on_parameters(program: Program) -> list[JaxprEqn]:
+def _acting_on_parameters(program: Program, kinds: Mapping[str, Parameter]) -> list[JaxprEqn]:
+    """Without the checks that cannot fail, so that those do not pass for cliffs."""
     moving = program.downstream(program.arguments[0], barrier="stop_gradient")
-    return [step.eqn for step in program.steps if not moving.isdisjoint(step.inputs)]
+    lows = zip(
+        program.arguments[0], (getattr(kind, "low", -1) for kind in kinds.values()), strict=True
+    )
+    safe = signs.nonnegative(program, (i for i, low in lows if np.all(np.greater_equal(low, 0))))
+    steps = (s for s in program.steps if not (is_sign_check(s.eqn) and s.inputs[0] in safe))
+    return [step.eqn for step in steps if not moving.isdisjoint(step.inputs)]

@@ -23,7 +23,9 @@ _LIBRARIES = frozenset(
     """estimax jax jaxlib numpy scipy numpyro optax diffrax equinox pandas polars pyarrow narwhals
     xarray formulaic math""".split()
 )
-_READS_ELSEWHERE = re.compile(r"open|getenv|globals|eval|exec|load|loadtxt|genfromtxt|read(_\w+)?")
+_READS_ELSEWHERE = re.compile(
+    r"getenv|globals|eval|exec|(open|read|load)(_\w+|txt|mat|lines?)?|genfromtxt|fromfile|memmap"
+)
 # Beyond these, tracing again is quicker than looking further.
 _MOST_OBJECTS, _MOST_PICKLED, _MOST_IN_ARRAYS = 3000, 2**18, 2**26
 

@@ -1,7 +1,7 @@
 """The map between a solver's flat vector and the declared parameters, some of them fixed."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from estimax.data.index import by_level
+from estimax.data.levels import Labels
 from estimax.errors import ModelError
 from estimax.model.entries import Entries
 from estimax.model.namespace import Namespace, Values
@@ -155,10 +156,12 @@ def assign(
     entries: Entries,
     options: Mapping[str, Values | None],
     count: int | None = None,
+    codings: Collection[Labels] = (),
 ) -> tuple[Numbers, np.ndarray]:
     """`given` and `fixed` for a `Space`, from options such as `init`. The last one is `fixed`.
 
-    If any value has a leading axis of `count` members, so has `given`.
+    If any value has a leading axis of `count` members, so has `given`. A Series pairs by label
+    with a parameter's levels, or with the `codings` of the data.
     """
     given: Numbers = np.full(entries.size, np.nan)
     fixed = np.zeros(entries.size, bool)
@@ -172,11 +175,10 @@ def assign(
         for label in values:
             name, where = entries.locate(label)
             kind = kinds[name]
-            value = as_numbers(
-                by_level(
-                    f"{option}[{label!r}]", values[label], kind.levels if label == name else ()
-                )
-            )
+            value = values[label]
+            if label == name and kind.shape and getattr(value, "ndim", 0) == len(kind.shape):
+                value = by_level(f"{option}[{label!r}]", value, kind.levels, codings)
+            value = as_numbers(value)
             if label != name:
                 kind = _entry_kind(kind, name, int(where) - entries.slices[name].start)
             lead = (count,) if count is not None and value.ndim > len(kind.shape) else ()

@@ -5,22 +5,13 @@ from typing import NamedTuple
 
 import jax
 
-from estimax.data.layout import Layout, presented
-from estimax.data.text import Codebook
+from estimax.data.layout import Form, presented
 from estimax.errors import ModelError
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.snapshot import snapshot
 from estimax.structure.digest import digest
 from estimax.types import Data
-
-
-class Form(NamedTuple):
-    """The data, as far as a trace depends on them."""
-
-    layout: Layout
-    codebook: Codebook
-    shapes: tuple[tuple[int, ...], ...]
 
 
 class Stamp(NamedTuple):
@@ -48,9 +39,7 @@ def require_unchanged(model: Model, form: Form, before: Stamp, target: str) -> N
 
 
 def _traced(model: Model, form: Form) -> Stamp:
-    p = Namespace({name: jax.ShapeDtypeStruct(s, float) for name, s in model.entries.shapes})
-    pairs = zip(form.layout, form.shapes, strict=True)
-    data = {name: jax.ShapeDtypeStruct(shape, float) for (name, _), shape in pairs}
+    p, data = model.entries.abstract(), form.abstract()
     callbacks: list[object] = []
 
     def checksum(function: Callable[[Namespace, Data], object]) -> bytes:

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from estimax.errors import ModelError
 from estimax.model.distributions import ends, unwrapped
-from estimax.model.gamma import log_rising
+from estimax.model.gamma import log_beta, log_rising
 
 type Tails = tuple[Array, Array]  # log P(X <= x) and log P(X > x)
 
@@ -107,11 +107,50 @@ def _gaussian(z: Array) -> Tails:
 
 
 def incomplete_gamma(a: Array, x: Array) -> Tails:
-    return safe_log(special.gammainc(a, x)), safe_log(special.gammaincc(a, x))
+    def front(x: Array) -> Array:
+        return a * jnp.log(x) - x - special.gammaln(a)
+
+    def lower(x: Array) -> Array:
+        rest = a + 6
+        for k in (2, 1, 0):
+            rest = a + 2 * k - (a + k) * x / (a + 2 * k + 1 + (k + 1) * x / rest)
+        return front(x) - jnp.log(rest)
+
+    def upper(x: Array) -> Array:
+        rest = x + 7 - a
+        for k in (3, 2, 1):
+            rest = x + 2 * k - 1 - a - k * (k - a) / rest
+        return front(x) - jnp.log(rest)
+
+    return (
+        _log_tail(special.gammainc(a, x), lower, x, a / 10),
+        _log_tail(special.gammaincc(a, x), upper, x, 10 * a + 10),
+    )
 
 
 def incomplete_beta(a: Array, b: Array, x: Array, rest: Array) -> Tails:
-    return safe_log(special.betainc(a, b, x)), safe_log(special.betainc(b, a, rest))
+    """`rest` is `1 - x`, which the caller may know to more digits."""
+
+    def lower(a: Array, b: Array, x: Array) -> Array:
+        def fraction(x: Array) -> Array:
+            rest: Array | float = 1.0
+            for k in (2, 1, 0):
+                odd = (a + k) * (a + b + k) / ((a + 2 * k) * (a + 2 * k + 1))
+                even = (k + 1) * (b - k - 1) / ((a + 2 * k + 1) * (a + 2 * k + 2))
+                rest = 1 - odd * x / (1 + even * x / rest)
+            return a * jnp.log(x) + b * jnp.log1p(-x) - log_beta(a, b) - jnp.log(a * rest)
+
+        return _log_tail(special.betainc(a, b, x), fraction, x, a / (a + b) / 10)
+
+    return lower(a, b, x), lower(b, a, rest)
+
+
+def _log_tail(tail: Array, fraction: Callable[[Array], Array], x: Array, safe: Array) -> Array:
+    """Where a tail nears underflow, a few levels of its continued fraction give the logarithm.
+    Elsewhere those are evaluated at a `safe` point, so that no derivative is NaN."""
+    is_far = (tail < jnp.finfo(tail.dtype).tiny ** 0.4) & (x > 0)
+    far = fraction(jnp.where(is_far, x, lax.stop_gradient(safe)))
+    return jnp.where(is_far, far, safe_log(jnp.where(is_far, 1, tail)))
 
 
 def _symmetric(z: Array, log_tail: Array) -> Tails:

@@ -17,6 +17,7 @@ from estimax.data.pairing import Codings, codings_of
 from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, check_choice, unknown
 from estimax.model.independence import require_independent, require_terms
+from estimax.model.labels import suited
 from estimax.model.model import Model
 from estimax.model.namespace import Values
 from estimax.model.objective import (
@@ -220,20 +221,9 @@ def read_arrays(
 
 
 def with_sound_labels(read: Callable[[Codings | None], Task], labels: Codings | None) -> Task:
-    """`read(labels)`, with codes that suit what the model does with them.
-
-    Columns that index one axis, as home and away teams do, are read again with one coding.
-    """
+    """`read(labels)`; and again, if other codes suit what the model does with them."""
     task = read(labels)
-    if not task.labels:
-        return task
-    use, shared = task.objective.code_use, dict(task.labels)
-    for name in use.ranked:
-        pairing.require_order(name, task.labels.get(name))
-    for names, places in use.alike:
-        own = {name: shared[name] for name in sorted(names) if name in shared}
-        if len(set(own.values())) > 1 and len(set().union(*own.values())) <= places:
-            shared |= dict.fromkeys(own, pairing.united(min(own), own.values()))
+    shared = suited(task.model, task.objective.signature.form, task.labels)
     return task if shared == task.labels else read(shared)
 
 
@@ -243,7 +233,7 @@ def unshaped(
     """A signature that still lacks its shapes, and the starting and fixed values."""
     kinds = vars(model.params) if request.target == "likelihood" else model.prior.kinds
     options = {"init": request.init, "fixed": request.fixed}
-    given, fixed = assign(kinds, model.entries, options, count)
+    given, fixed = assign(kinds, model.entries, options, count, labels.values())
     layout, codebook = with_labels(layout, labels)
     return Signature(request.target, layout, (), fixed.tobytes(), None, codebook=codebook), given
 

@@ -15,16 +15,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import JaxprEqn
 from jax.scipy import stats
 from numpyro.distributions import Distribution, constraints
 
 from estimax.interception import intercept
+from estimax.structure.program import library_name
 
 type Report = Callable[[str], None]  # is told of each quantity that is out of range, as code runs
 
 # A JAX context, so that a user's own `jit` never shares a trace between checked and unchecked code.
 _CHECKING = jax.make_user_context(False)
-_MOST_TOTAL = 1.01  # of probabilities, which data may hold to two digits
+_MOST_TOTAL = 1 + 1e-5  # of probabilities, which data may hold in single precision
 
 _POSITIVE, _CHANCE = constraints.nonnegative, constraints.unit_interval
 _SCIPY: Mapping[str, Mapping[str, constraints.Constraint]] = {  # besides every `scale`
@@ -81,9 +83,21 @@ def _outside(value: Array, constraint: constraints.Constraint) -> tuple[Array, s
         return None
     low = getattr(constraint, "lower_bound", -np.inf)
     high = getattr(constraint, "upper_bound", np.inf)
+    if np.all(np.equal(low, 0)) and np.all(np.isinf(high)):
+        return _is_negative(value), "at least 0"
     if np.all(np.isinf(high)):
         return None if np.all(np.isinf(low)) else (value < low, f"at least {np.max(low):g}")
     return (value < low) | (value > high), f"between {np.max(low):g} and {np.min(high):g}"
+
+
+@jax.jit
+def _is_negative(value: Array) -> Array:
+    return value < 0
+
+
+def is_sign_check(eqn: JaxprEqn) -> bool:
+    """In a traced program. It makes a cliff only if what it checks can be negative."""
+    return library_name(eqn) == "_is_negative"
 
 
 @cache

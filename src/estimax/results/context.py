@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from estimax.data.layout import Form
 from estimax.data.pairing import Codings
 from estimax.errors import ModelError, listed
 from estimax.model.batches import make_task
@@ -13,7 +14,7 @@ from estimax.model.entries import Entries
 from estimax.model.kept import Kept
 from estimax.model.model import Model, check_model
 from estimax.model.objective import Target
-from estimax.model.stamps import Form, Stamp, require_unchanged
+from estimax.model.stamps import Stamp, require_unchanged
 from estimax.model.task import Request, Task
 from estimax.types import Data, Numbers
 

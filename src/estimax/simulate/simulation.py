@@ -123,10 +123,16 @@ def rule_for(found: Distribution) -> Rule | None:
     return over_integers(*ends(found), mean, spread, found.batch_shape)
 
 
+def random_columns(objective: Objective) -> list[str]:
+    if objective.model.simulate is None:
+        return [response(objective)]
+    return objective.cached("random", lambda: sorted(_random_columns(objective)))
+
+
 def sampler(objective: Objective, p: Namespace, inputs: Inputs) -> Sampler:
     """A function from a key to the columns that are random. Any set-up is done here, once."""
     if objective.model.simulate is not None:
-        names = objective.cached("random", lambda: _random_columns(objective))
+        names = random_columns(objective)
         return lambda key: {n: v for n, v in _own(objective, key, p, inputs).items() if n in names}
     name = response(objective)
     if require_simulation(objective, "Simulation") == "support":
@@ -178,7 +184,7 @@ def _own(objective: Objective, key: Array, p: Namespace, inputs: Inputs) -> Inpu
 
 
 def _example(objective: Objective) -> tuple[Namespace, Inputs]:
-    return objective.abstract(), objective.data(dict(objective.example()))
+    return objective.model.entries.abstract(), objective.data(dict(objective.example()))
 
 
 def _reads(objective: Objective) -> bool:

@@ -17,6 +17,7 @@ _COPIES = primitives.REARRANGEMENTS | {"convert_element_type", "copy", "select_n
 class CodeUse(NamedTuple):
     ranked: set[str]  # the columns whose order of codes changes the result
     alike: list[tuple[set[str], float]]  # those that need one coding, and how many codes fit
+    places: dict[str, int]  # the length of the shortest axis that each column indexes as it stands
 
 
 def code_use(
@@ -26,24 +27,29 @@ def code_use(
     ordered: Collection[int],
 ) -> CodeUse:
     """`columns`, `parameters` and those of them that are `ordered` are inputs of the program."""
-    carried = {name: _carried(program, i, _KEEP_MAGNITUDE) for name, i in columns.items()}
-    copies = {name: _carried(program, i, _COPIES) for name, i in columns.items()}
-    ranked = {name for name in columns if not carried[name].isdisjoint(program.outputs)}
+    sizes = {name: carried(program, i) for name, i in columns.items()}
+    copies = {name: carried(program, i, _COPIES) for name, i in columns.items()}
+    ranked = {name for name in columns if not sizes[name].isdisjoint(program.outputs)}
     reach = {i: program.downstream([i]) for i in parameters}
-    axes: dict[tuple[object, ...], set[str]] = defaultdict(set)
+    axes: dict[tuple[object, object, float], set[str]] = defaultdict(set)
+    places: dict[str, int] = {}
     for step in program.steps:
         if step.name == "gather":
             table, indices = step.inputs
-            indexing = {name for name in columns if indices in carried[name]}
+            indexing = {name for name in columns if indices in sizes[name]}
             roots = frozenset(i for i in parameters if table in reach[i])
             ranked |= indexing if not roots.isdisjoint(ordered) else set()
             along = step.eqn.params["dimension_numbers"].start_index_map
-            if roots and len(indexing) == len(along) == 1:
-                axes[roots, along, program.shapes[table][along[0]]] |= indexing
+            if len(indexing) == len(along) == 1:
+                (name,), length = indexing, program.shapes[table][along[0]]
+                axes[roots or table, along, length].add(name)
+                if indices in copies[name]:
+                    places[name] = min(length, places.get(name, length))
         elif step.name in ("eq", "ne"):
             sides = [{name for name in columns if i in copies[name]} for i in step.inputs]
-            axes[step.outputs, np.inf] = sides[0] | sides[1] if all(sides) else set()
-    return CodeUse(ranked, [(names, key[-1]) for key, names in axes.items() if len(names) > 1])  # type: ignore[misc]
+            axes[step.outputs, None, np.inf] = sides[0] | sides[1] if all(sides) else set()
+    alike = [(names, key[-1]) for key, names in axes.items() if len(names) > 1]
+    return CodeUse(ranked, alike, places)
 
 
 def limits(program: Program, columns: Mapping[str, int], parameters: Collection[int]) -> set[str]:
@@ -71,7 +77,7 @@ def asks_if_infinite(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "is_finite" or library_name(eqn) == "isinf"
 
 
-def _carried(program: Program, source: int, through: Collection[str]) -> set[int]:
+def carried(program: Program, source: int, through: Collection[str] = _KEEP_MAGNITUDE) -> set[int]:
     """The values that have the magnitude of `source` in them: not by a test, nor as an index."""
     reached = {source}
     for step in program.steps:

@@ -161,7 +161,7 @@ class _Analysis:
             return apart and axes[0] not in (None, *numbers.scatter_dims_to_operand_dims)
         if name in ("broadcast_in_dim", "transpose", "bitcast_convert_type"):
             return True
-        if axes[0] is None:  # the rows would have been made from something else
+        if not axes or axes[0] is None:  # the rows would have been made from something else
             return False
         if name == "reshape":
             ends = (step.inputs[0], step.outputs[0])

@@ -11,9 +11,11 @@ import numpy as np
 
 from estimax.errors import ModelError
 from estimax.structure import primitives
+from estimax.structure.codes import carried
 from estimax.structure.program import Program, Step, type_of
 from estimax.structure.rows import distinctive_length, keeps_rows_apart
 
+_TRIED = 200  # rows
 _SUMS = ("reduce_sum", "dot_general")
 
 
@@ -21,6 +23,7 @@ class Statistics(NamedTuple):
     program: Program  # for a distinctive number of rows
     held: frozenset[int]  # its values that must come from the fitted rows
     is_rowwise: bool  # whether, with those held, each row's result reads that row alone
+    is_grouped: bool  # whether rows share totals by group, which belong to those rows
 
     def suits(self, other: Program) -> bool:
         """Whether the program for another number of rows numbers its values alike."""
@@ -29,9 +32,14 @@ class Statistics(NamedTuple):
         )
 
 
-def statistics(trace: Callable[[int], Program], sizes: Collection[int]) -> Statistics | None:
+def statistics(
+    trace: Callable[[int], Program], sizes: Collection[int], counts: bool
+) -> Statistics | None:
     """`trace(rows)` is of a function of parameters, columns of rows, and other data, in that order.
-    Its other axes are in `sizes`. The result is None if it has no statistics."""
+    Its other axes are in `sizes`. The result is None if its steps depend on the number of rows.
+
+    That number is itself a statistic if it `counts`.
+    """
     length = distinctive_length(sizes)
     try:
         program, other = trace(length), trace(distinctive_length({*sizes, length}))
@@ -43,9 +51,9 @@ def statistics(trace: Callable[[int], Program], sizes: Collection[int]) -> Stati
     inner = list(flow.within())
     if any(each.summaries(has_rows=False) for each in inner):
         raise ModelError(
-            "The model computes a statistic of a whole column inside a loop or a branch, where it "
-            "cannot be held at its value for the fitted data. Compute it from the data beforehand, "
-            "as a column or a constant."
+            "The model computes a statistic of a whole column inside a loop, a branch, a function "
+            "such as softmax or the integral of ex.marginalize, where it cannot be held at its "
+            "value for the fitted data. Compute it beforehand, as a column or a constant."
         )
     has_rows = not flow.with_rows.isdisjoint(program.outputs)
     # Totals by group that move with the parameters, as over a set of choices, belong to their rows.
@@ -58,10 +66,30 @@ def statistics(trace: Callable[[int], Program], sizes: Collection[int]) -> Stati
                 "with params=fit.params. For the fitted ones, predict those rows."
             )
         rowless = set(range(len(program.inputs), len(program.shapes))) - flow.with_rows
-        if flow.roots and keeps_rows_apart(program, length, rowless):
-            return Statistics(program, frozenset(rowless), True)
-    held = flow.summaries(has_rows)
-    return Statistics(program, frozenset(held), False) if held else None
+        if keeps_rows_apart(program, length, rowless):
+            is_needed = flow.roots or (counts and flow.reads_length())
+            return Statistics(program, frozenset(rowless if is_needed else ()), True, False)
+    return Statistics(program, frozenset(flow.summaries(has_rows)), False, is_grouped)
+
+
+def depends_on_other_rows(evaluate: Callable[[np.ndarray], np.ndarray], count: int) -> bool:
+    """Whether a column of `evaluate(rows)` ignores the order of the rows but not which there are.
+
+    One that follows their order, as a lag does, has its meaning within any series. This is a trial,
+    on some of `count` rows, for what a program does not show.
+    """
+    rows = np.linspace(0, count - 1, min(count, _TRIED)).astype(int)
+    order = np.random.default_rng(0).permutation(len(rows))
+    half, whole, shuffled = order[: -(-len(rows) // 2)], evaluate(rows), evaluate(rows[order])
+    rounding = 1e-9 * np.max(np.abs(whole), axis=0, initial=0, where=np.isfinite(whole))
+
+    def agree(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        return np.isclose(found, expected, 1e-6, rounding, equal_nan=True).all(axis=0)
+
+    mirrored = shuffled + whole[order]  # constant, if a factorisation has only turned a sign
+    is_unordered = agree(shuffled, whole[order]) | agree(mirrored, mirrored[:1])
+    is_trend = agree(shuffled, whole)  # of the position alone
+    return bool(np.any(is_unordered & ~is_trend & ~agree(evaluate(rows[half]), whole[half])))
 
 
 class _Flow:
@@ -81,6 +109,19 @@ class _Flow:
 
     def moves(self, step: Step) -> bool:
         return not self.moving.isdisjoint(step.inputs)
+
+    def reads_length(self) -> bool:
+        """Whether a number in the program differs with the number of rows, other than an index."""
+        one, other = self.program.constants, self.other.constants
+        numbers = (
+            i
+            for i in one
+            if isinstance(one[i], int | float | np.generic | np.ndarray) and i not in self.with_rows
+        )
+        changed = [
+            i for i in numbers if not np.array_equal(one[i], other.get(i, 0), equal_nan=True)
+        ]
+        return any(not carried(self.program, i).isdisjoint(self.program.outputs) for i in changed)
 
     def summaries(self, has_rows: bool) -> set[int]:
         """Where rows depend on each other, as in a series, only statistics that ignore both the

@@ -10,6 +10,7 @@ from scipy import special
 from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, check_choice, check_count, warn
 from estimax.estimate.engine import Settings
+from estimax.estimate.support import UNSUPPORTED
 from estimax.information.bound import Spread
 from estimax.information.quantity import Of, Quantity, quantity
 from estimax.information.synthetic import draw_data, one_fit
@@ -25,11 +26,12 @@ from estimax.solve.status import Reason, is_cliff, is_valid
 from estimax.studies.replicates import blocks, failures, refit, require_host
 from estimax.types import Data, Numbers
 from estimax.uncertainty.clusters import cluster_codes
-from estimax.uncertainty.derived import two_sided
+from estimax.uncertainty.derived import linearised, two_sided
 from estimax.uncertainty.intervals import Limits
 
 type Variants = Callable[[int, int], Inputs]
 _MOST_LEFT_OUT, _GROUPS = 1000, 200  # beyond that many units, the jackknife leaves out groups
+_STILL = 1e-5  # of a standard error, which is about the solver's tolerance
 _AT_AN_EDGE = (
     "The estimate lies on a bound or at a cliff, where replicates do not vary as it does, "
     "so these errors and intervals do not hold. Use ex.interval."
@@ -166,6 +168,12 @@ def bootstrap(
         message = f"{_AT_AN_EDGE} {message}".strip()
     if valid.sum() < 2:
         raise DataError(f"The bootstrap gave no estimates: {cause}.")
+    # A quantity that one row or cluster determines is the same in every replicate that has it.
+    spread = samples[valid].std(axis=0)
+    if kind != "parametric" and np.any(spread <= _STILL * np.abs(samples[valid][0])):
+        is_still = spread < _STILL * linearised(fit, wanted).errors()
+        samples = np.where(is_still, np.nan, samples)
+        message = f"{message} {UNSUPPORTED * bool(is_still.any())}".strip()
     if message:
         warn(message)
     cov = np.atleast_2d(np.cov(samples[valid] - samples[valid][0], rowvar=False))

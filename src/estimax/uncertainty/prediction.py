@@ -14,7 +14,7 @@ from estimax.accelerate import Purpose
 from estimax.data import pairing
 from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, UnknownNameError, check_count, check_level, warn
-from estimax.information.design import check_values, design, resized
+from estimax.information.design import check_values, design, require_valid, resized
 from estimax.information.synthetic import as_fitted, class_labels, draw_data, nested, one_fit
 from estimax.model.kept import Kept
 from estimax.model.model import Model
@@ -104,6 +104,7 @@ class Prediction(Tabular):
         else:
             order = as_generator(key).permutation(len(self._points))
             points = self._points[np.resize(order, self._count)]
+            require_valid(self._task, self._points)
             found = self._run(predictive.draws, points, key, purpose="often")
         return next(iter(found.values())) if len(found) == 1 else nested(found)
 
