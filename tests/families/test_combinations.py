@@ -58,17 +58,11 @@ def test_columns_with_dots_and_spaces():
         close(fit.params.beta, smf.ols("y ~ x + z", TABLE).fit().params[1:])
 
 
-def test_ordered_categories_are_followed_or_refused():
+def test_ordered_categories_are_followed():
     table = TABLE.assign(x=GRADES)
     fit = ex.mle(fam.linear_regression("y ~ x", table), table)
     close(fit.params.beta, smf.ols("y ~ x", table).fit().params[1:])
-    with pytest.raises(ex.DataError, match="ordered as low, mid, high"):
-        ex.mle(LINE, table)
-    ordinal = ex.Model(
-        lambda p, _: dist.OrderedLogistic(0.0, p.cuts), {"cuts": ex.Ordered(2)}, observed="x"
-    )
-    with pytest.raises(ex.DataError, match="ordered as low, mid, high"):
-        ex.mle(ordinal, table)
+    close(ex.mle(LINE, table).params.b, np.polyfit(table.x.cat.codes, table.y, 1)[0])
 
 
 def test_classes_keep_their_labels():

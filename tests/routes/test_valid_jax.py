@@ -101,7 +101,9 @@ def test_a_function_with_only_a_first_derivative_fits(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["custom_vjp", "odeint"])
 def test_it_samples(name):
-    posterior, (estimate, cov) = ex.sample(MODELS[name], DECAY, draws=400), exact_decay()
+    # The likelihood levels off as the rate grows, so that needs a proper prior.
+    model = MODELS[name].replace(priors={"rate": dist.HalfNormal(1000)})
+    posterior, (estimate, cov) = ex.sample(model, DECAY, draws=400), exact_decay()
     errors = np.sqrt(np.diag(cov))
     close((np.array([*posterior.mean.values()]) - estimate) / errors, 0, atol=0.2)
     close([*posterior.sd.values()], errors, 0.15)

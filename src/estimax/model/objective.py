@@ -15,23 +15,26 @@ from jax.experimental import checkify
 from jax.extend.core import JaxprEqn
 
 from estimax.data.arrays import floats, padded
-from estimax.data.columns import describe
 from estimax.data.layout import Form, Layout, blaming_shapes, presented
 from estimax.data.text import Codebook
 from estimax.environment import lenient
 from estimax.errors import DataError, ModelError, explained
 from estimax.model import special
 from estimax.model.differentiable import Completed, ModelFunction, has_all_derivatives, is_ordinary
+from estimax.model.inspection import (
+    acting_on_parameters,
+    is_opaque,
+    is_smooth,
+    refuse_outer_broadcast,
+)
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
-from estimax.model.parameters import Parameter
 from estimax.model.repair import repaired
 from estimax.model.space import Space
 from estimax.model.stamps import stamp
-from estimax.model.validity import is_sign_check
-from estimax.structure import codes, primitives, signs
+from estimax.structure import codes, primitives
 from estimax.structure.indices import index_checks
-from estimax.structure.program import Program, has_custom_derivative, library_name, nested
+from estimax.structure.program import Program, nested
 
 type Inputs = dict[str, Any]
 """Everything that is not compiled in: float columns by name, and the entries below."""
@@ -40,8 +43,6 @@ WEIGHTS, KEY = "<weights>", "<key>"
 
 type Target = Literal["likelihood", "joint", "posterior"]  # the last one has the Jacobian
 type Weighting = Literal["frequency", "sampling"] | None
-
-_SMOOTH = {"logaddexp", "_betaln", "xlogy", "xlog1py"}  # despite the comparisons inside them
 
 
 class Signature(NamedTuple):
@@ -96,9 +97,9 @@ class Objective:
             name: s for (name, _), s in zip(signature.layout, signature.shapes, strict=True)
         }
         with explained("The log-density"), blaming_shapes(self.shapes):
-            program = self.trace(self.shapes, _is_opaque)
+            program = self.trace(self.shapes, is_opaque)
         self._count_rows(program)
-        self._refuse_outer_broadcast(program)
+        refuse_outer_broadcast(program, self.shapes, self.n_rows)
 
         columns = dict(zip(sorted(self.shapes), program.arguments[1], strict=True))
         used = {i for step in program.steps for i in step.inputs}.union(program.outputs)
@@ -111,17 +112,17 @@ class Objective:
         if signature.target != "likelihood" and model.priors is not None:
             with explained("A prior"):
                 programs.append(
-                    Program(self._raw_prior, self.model.entries.abstract(), {}, whole=_is_opaque)
+                    Program(self._raw_prior, self.model.entries.abstract(), {}, whole=is_opaque)
                 )
-        moving = [eqn for each in programs for eqn in _acting_on_parameters(each, kinds)]
-        names = {eqn.primitive.name for outer in moving for eqn in nested(outer, _is_smooth)}
+        moving = [eqn for each in programs for eqn in acting_on_parameters(each, kinds)]
+        names = {eqn.primitive.name for outer in moving for eqn in nested(outer, is_smooth)}
         self.kinked, self.cornered = (
             bool(names & primitives.KINKS),
             bool(names & primitives.CORNERS),
         )
         self.steep, self.looped = bool(names & primitives.STEEP), "scan" in names
         self._prepare_derivatives(
-            [eqn for outer in moving for eqn in nested(outer, _is_opaque)], programs
+            [eqn for outer in moving for eqn in nested(outer, is_opaque)], programs
         )
 
     def __call__(self, x: Array | list[Array], inputs: Inputs) -> Array:
@@ -344,45 +345,3 @@ class Objective:
                 for part, data in asked[: len(programs)]
             ):
                 self.notes += ("Second derivatives are finite differences of the gradient.",)
-
-    def _refuse_outer_broadcast(self, program: Program) -> None:
-        """Catch a column of shape (n, 1) that meets one of shape (n,) and makes n * n terms."""
-        n, ids = self.n_rows, dict(zip(sorted(self.shapes), program.arguments[1], strict=True))
-        declared = (*self.shapes.values(), *(shape for _, shape in self.model.entries.shapes))
-        square = any(s[:2] == (n, n) for s in self.shapes.values())
-        wide = any(n in shape for shape in declared[len(self.shapes) :])
-        guilty = n > 1 and self.term_shape[:2] == (n, n) and not (square or wide)
-        upright = [name for name, shape in self.shapes.items() if shape == (n, 1) and n > 1]
-        for name in upright if not self.term_shape else ():
-            own = program.downstream([ids[name]])
-            for step in program.steps:
-                found = {(program.shapes[i], i in own) for i in step.inputs}
-                guilty |= {((n, 1), True), ((1, n), False)} <= found
-        if guilty:
-            cause = (
-                f"{describe(upright[0])} has shape ({n}, 1) and" if upright else "A column vector"
-            )
-            raise DataError(
-                f"The log-density makes {n * n} terms for {n} observations: {cause} broadcasts "
-                f"against shape ({n},). Flatten it with .ravel()."
-            )
-
-
-def _is_smooth(eqn: JaxprEqn) -> bool:
-    return library_name(eqn) in _SMOOTH
-
-
-def _is_opaque(eqn: JaxprEqn) -> bool:
-    is_test = codes.asks_if_infinite(eqn) or is_sign_check(eqn)
-    return has_custom_derivative(eqn) or _is_smooth(eqn) or is_test
-
-
-def _acting_on_parameters(program: Program, kinds: Mapping[str, Parameter]) -> list[JaxprEqn]:
-    """Without the checks that cannot fail, so that those do not pass for cliffs."""
-    moving = program.downstream(program.arguments[0], barrier="stop_gradient")
-    lows = zip(
-        program.arguments[0], (getattr(kind, "low", -1) for kind in kinds.values()), strict=True
-    )
-    safe = signs.nonnegative(program, (i for i, low in lows if np.all(np.greater_equal(low, 0))))
-    steps = (s for s in program.steps if not (is_sign_check(s.eqn) and s.inputs[0] in safe))
-    return [step.eqn for step in steps if not moving.isdisjoint(step.inputs)]
