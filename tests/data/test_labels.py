@@ -45,6 +45,15 @@ def test_text_can_be_compared(is_treated):
     close(model.log_likelihood(fit.params, ARMS), fit.log_likelihood)
 
 
+@pytest.mark.parametrize("kind", [list, pd.Categorical])
+def test_labels_that_spell_numbers_can_be_compared(kind):
+    model = ex.Model(lambda p, d: -((d.y - p.m) ** 2) * (d.arm == "07"), reals("m"))
+    close(ex.mle(model, ARMS | {"arm": kind(["03"] * 3 + ["07"] * 4)}).params.m, 7.125)
+    indexed = shifted(lambda d: d.arm == "7")
+    data = ARMS | {"arm": pd.Categorical([3] * 3 + [7] * 4)}
+    close(ex.mle(indexed, data).params.m, 4.673827)
+
+
 def test_a_label_has_the_code_that_it_has_in_these_data():
     helper = jax.jit(lambda arm: arm == "t")
     model = ex.Model(lambda p, d: -((d.y - p.m) ** 2) * helper(d.arm), reals("m"))

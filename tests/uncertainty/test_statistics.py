@@ -157,3 +157,12 @@ def test_a_rank_has_no_value_for_other_rows():
 def test_with_a_posterior():
     new = ex.predict(ex.sample(CENTRED, DATA), NEW)
     close(new.mean, EXPECTED, atol=0.05)
+
+
+@pytest.mark.slow
+def test_in_the_responsibilities_of_a_mixture():
+    x = np.tile(X, 4)
+    data = {"x": x, "y": np.repeat([2, -1], 16) * x + np.random.default_rng(0).normal(size=32)}
+    fit = ex.em(families.mixture(CENTRED.replace(independent=True), 2), data, starts=3)
+    some = {name: values[:2] for name, values in data.items()}
+    close(fit.responsibilities(some), fit.responsibilities()[:2])

@@ -137,12 +137,14 @@ def _discover(
 
         def translate(array: object, text: str, ranked: bool) -> int | None:
             column = next((name for name, each in handed if each is array), None)
-            if any(levels.are_words(read[name].labels) for name in types if column in (None, name)):
+            given = [n for n in types if not isinstance(read[n].values, jax.core.Tracer)]
+            candidates = [name for name in given if column in (None, name)]
+            has_words = any(levels.are_words(read[name].labels) for name in candidates)
+            if has_words or (candidates and levels.number(text) is not None):
                 if compares is None:
                     raise _ComparesText
                 return 0
-            is_given = column is not None and not isinstance(read[column].values, jax.core.Tracer)
-            return code_in((), column, text, ranked) if is_given else None
+            return code_in((), column, text, ranked) if column in given else None
 
         def fetch(name: str) -> Array:
             if name not in read:
@@ -186,7 +188,8 @@ def _discover(
                 types[name] = kind
                 break
     if compares:
-        types |= {name: str for name in types if levels.are_words(read[name].labels)}
+        coded = (n for n in types if types[n] is int or levels.are_words(read[n].labels))
+        types |= dict.fromkeys(coded, str)
     return tuple(sorted(types.items()))
 
 

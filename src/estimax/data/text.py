@@ -34,18 +34,24 @@ def translating(translator: Translator, key: Hashable) -> Iterator[None]:
         yield
 
 
-def code_in(codebook: Codebook, column: str | None, text: str, ranked: bool) -> int:
-    """`column` is None for an array that was made from a column, as by a slice or `vmap`."""
-    chosen = {name: labels for name, labels in codebook if column in (None, name)}
-    if not chosen:
-        raise DataError(
-            f"The model compares {describe(column or '')} with {text!r}, but it holds numbers. "
-            "Compare it with a number."
-        )
-    spellings = {name: list(map(levels.tidy, labels)) for name, labels in chosen.items()}
+def code_in(codebook: Codebook, column: str | None, text: str, ranked: bool) -> int | None:
+    """`column` is None for an array that was made from a column, as by a slice or `vmap`.
+
+    There is no code for digits that are compared with a column of numbers.
+    """
+    chosen = {name: labels for name, labels in codebook if labels and column in (None, name)}
+    meanings = {name: list(map(levels.meaning, labels)) for name, labels in chosen.items()}
     exact = {name: labels.index(text) for name, labels in chosen.items() if text in labels}
-    tidy = levels.tidy(text)
-    codes = exact or {name: own.index(tidy) for name, own in spellings.items() if tidy in own}
+    meant = levels.meaning(text)
+    codes = exact or {name: own.index(meant) for name, own in meanings.items() if meant in own}
+    if not codes and levels.number(text) is not None and not (column and chosen):
+        return None
+    if not chosen:
+        subject = "a column" if column is None else describe(column)
+        raise DataError(
+            f"The model compares {subject} with {text!r}, but it holds numbers. Compare it with a "
+            "number."
+        )
     if not codes:
         known = (f"{describe(name)} has {listed(map(repr, chosen[name]), 12)}" for name in chosen)
         raise DataError(
@@ -79,3 +85,5 @@ def _translate(ranked: bool, call: MutableMapping[str, object]) -> None:
             if (code := translator(call["self"], str(text), ranked)) is not None:
                 call["other"] = code
                 return
+        if _TRANSLATORS.get() and (number := levels.number(text)) is not None:
+            call["other"] = number  # text that spells numbers is read as those numbers

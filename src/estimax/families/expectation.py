@@ -17,6 +17,7 @@ from estimax.families import gaussians
 from estimax.families.mixtures import Mixture
 from estimax.families.steps import Numerical, Step, log_parts
 from estimax.information.design import check_values
+from estimax.information.synthetic import on_data
 from estimax.model import diagnose
 from estimax.model.batches import make_task
 from estimax.model.independence import require_independent
@@ -54,7 +55,7 @@ class MixtureFit(Fit):
 
     def responsibilities(self, data: Data = None, *, model: Model | None = None) -> np.ndarray:
         """The chance that each row came from each component; by default for the fitted rows."""
-        task = self.task_for(model, data)
+        task = on_data(self, model, data)
         check_values(task)
         found = np.asarray(kernel_for(task.objective, _responsibilities)(task.inputs()))
         if np.isnan(found).any():

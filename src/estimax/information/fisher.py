@@ -19,7 +19,7 @@ from estimax.errors import (
 from estimax.information import kernels
 from estimax.information.design import Fixed, check_values, design, rows_are_alike
 from estimax.information.kernels import Measured, MonteCarlo
-from estimax.information.synthetic import as_fitted
+from estimax.information.synthetic import on_data
 from estimax.model.independence import is_independent, require_terms
 from estimax.model.model import Model, check_model
 from estimax.model.objective import Objective
@@ -147,10 +147,10 @@ def subject(
     if isinstance(model, Fit):
         if params is not None:
             raise ModelError("A fit supplies its own parameters. For others, pass fit.model.")
-        return held(_fitted(model, None, data), model, fixed), n, model.optimum.reason
+        return held(on_data(model, None, data), model, fixed), n, model.optimum.reason
     if isinstance(params, Fit):
         check_model(model)
-        return held(_fitted(params, model, data), params, fixed), n, params.optimum.reason
+        return held(on_data(params, model, data), params, fixed), n, params.optimum.reason
     if params is None:
         raise ModelError("Give the parameter values as the second argument, or pass a fit.")
     if data is None and kind == "expected" and isinstance(model, Model):
@@ -164,13 +164,6 @@ def subject(
     unread = kind == "expected" and simulation.route(task.objective) == "distribution"
     check_values(task, [simulation.response(task.objective)] if unread else [])
     return task, n, None
-
-
-def _fitted(fit: Fit, model: Model | None, data: Data) -> Task:
-    """For another design, the parameters keep the meaning that the fitted rows' statistics gave."""
-    task = fit.task_for(model, data)
-    is_own = task.model is fit.source.model and fit.source.has_data and not fit.batched
-    return as_fitted(task, fit) if data is not None and is_own else task
 
 
 def held(task: Task, fit: Fit, fixed: Fixed) -> Task:

@@ -43,7 +43,9 @@ def with_fitted_statistics(task: Task, source: Source, point: Numbers) -> Task:
     rows = tuple(
         n for n, shape in objective.shapes.items() if shape and (n in wanted or not wanted)
     )
-    model = objective.cached(("holding", rows), lambda: _holding(objective, rows, source, point))
+    trial = (source, point) if source.has_data and not is_traced() else None
+    key = "holding", rows, trial is None
+    model = objective.cached(key, lambda: _holding(objective, rows, trial))
     if model is None:
         return task
     if not source.has_data:
@@ -70,20 +72,17 @@ class _Holding(Model):
 
 
 def _holding(
-    objective: Objective, rows: tuple[str, ...], source: Source, point: Numbers
+    objective: Objective, rows: tuple[str, ...], trial: tuple[Source, Numbers] | None
 ) -> Model | None:
+    """None if there is nothing to hold. `trial` has the data and a point at which to try it."""
     model = objective.model
     if model.stochastic or not rows:
         return None
     p = model.entries.abstract()
     log_density = _Held(objective, model.log_density, rows, p)
     simulate = model.simulate and _Held(objective, model.simulate, rows, jax.random.key(0), p)
-    can_try = model.observed is not None and source.has_data and not is_traced()
-    if (
-        can_try
-        and log_density.is_doubtful
-        and log_density.reads_other_rows(objective, source.fetch(), point)
-    ):
+    is_doubtful = model.observed is not None and log_density.is_doubtful
+    if is_doubtful and trial and log_density.reads_other_rows(objective, *trial):
         raise ModelError(
             "The model gives each row a value that depends on which other rows there are, as a "
             "rank or an orthogonal basis does, so it has none for new rows. Compute that "
@@ -173,9 +172,9 @@ class _Held:
         results = iter(now.run(self._arguments(leading, new), substitute, constants))
         return _mapped(lambda like: next(results)[tuple(map(slice, like.shape))], found)
 
-    def reads_other_rows(self, objective: Objective, fitted: Task, point: Numbers) -> bool:
+    def reads_other_rows(self, objective: Objective, source: Source, point: Numbers) -> bool:
         """Whether a distribution still does with its statistics held, and is no series."""
-        own, types = fitted.inputs(), dict(objective.signature.layout)
+        own, types = source.fetch().inputs(), dict(objective.signature.layout)
         p = self._model.entries.split(np.asarray(point))
 
         @jax.jit

@@ -109,6 +109,13 @@ def one_fit[R: Fit | Posterior](fit: R, purpose: str) -> R:
     return fit
 
 
+def on_data(fit: Fit, model: Model | None, data: Data) -> Task:
+    """The fit's task, for `data` if given. Its parameters keep the meaning that they have in it."""
+    task = fit.task_for(model, data)
+    is_own = task.model is fit.source.model and fit.source.has_data and not fit.batched
+    return as_fitted(task, fit) if data is not None and is_own else task
+
+
 def _fitted_design(fit: Fit, params: Mapping[str, Data] | None, data: Data, n: int | None) -> Task:
     params = fit.params if params is None else params
     if data is not None or not fit.source.has_data:
