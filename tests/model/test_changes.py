@@ -87,6 +87,18 @@ def test_what_the_function_reads_may_change(way, tmp_path):
     assert not seen
 
 
+def test_a_new_model_does_not_inherit_the_trace_of_a_loop():
+    def step(total, y):
+        return total, y - penalty
+
+    def shifted(p, y):
+        return -((jax.lax.scan(step, 0.0, y)[1] - p.m) ** 2)
+
+    for weight in (0.0, 2.0):
+        set_global(weight)
+        close(ex.mle(ex.Model(shifted, {"m": ex.Real()}), Y).params.m, 3 - weight)
+
+
 def test_a_change_that_leaves_the_program_alone_compiles_nothing():
     calls = []
 

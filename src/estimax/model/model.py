@@ -30,8 +30,9 @@ from estimax.types import Data
 type Simulator = Callable[[Array, Namespace, Data], Data]
 
 # JAX keeps the traces of a user's own `jit`, `scan` and `cond`, even if what they read has changed.
+# This context sets them apart. JAX also keeps its own for each value, so it is set only if needed.
 _STATE = jax.make_user_context(None)
-_DERIVED = ("entries", "prior", "objectives", "_memo", "_snapshot", "_state")
+_DERIVED = ("entries", "prior", "objectives", "_memo", "_snapshot")
 
 
 class Model:
@@ -77,7 +78,6 @@ class Model:
     objectives: dict[Hashable, Any]  # with their compiled code, which is thus freed with the model
     _memo: dict[Hashable, Any]
     _snapshot: Snapshot | None = None
-    _state: Hashable = None
 
     def __init__(
         self,
@@ -245,14 +245,15 @@ class Model:
         """
         if self.inner is not None:
             self.inner.refresh()
-        if (now := snapshot(self)) is None or now != self._snapshot:
+        if (now := snapshot(self)) != self._snapshot:
             prior = Prior(vars(self.params), self.priors)
-            vars(self).update(prior=prior, _memo={}, _snapshot=now, _state=object())
+            vars(self).update(prior=prior, _memo={}, _snapshot=now)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """The context in which the model's functions are called."""
-        with _STATE(self._state), checking():
+        state = self._snapshot if self._snapshot and self._snapshot.has_helpers else None
+        with _STATE(state or _STATE.value), checking():
             yield
 
     def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
@@ -274,7 +275,7 @@ class Model:
         raise AttributeError("A Model is immutable. Make a changed copy with model.replace(...).")
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"objectives": {}, "_memo": {}, "_snapshot": None, "_state": None}
+        return vars(self) | {"objectives": {}, "_memo": {}, "_snapshot": None}
 
     def __repr__(self) -> str:
         size = sum(math.prod(kind.free_shape) for kind in vars(self.params).values())

@@ -1,8 +1,8 @@
 """Tells quickly, without tracing, that nothing which a function can reach has changed.
 
 Python's pickler does the walk. It is taught to follow a function into its closure and the globals
-that it names, and to stop at libraries. Where it cannot vouch for something, there is no snapshot,
-and the caller traces the function again.
+that it names, and to stop at libraries. Where it cannot vouch for something, the snapshot equals
+no other, and the caller traces again.
 """
 
 import copyreg
@@ -18,6 +18,8 @@ from typing import Any
 import jax
 from xxhash import xxh3_128
 
+from estimax.data.arrays import is_on_device
+
 # Their own globals and classes hold nothing that a user sets.
 _LIBRARIES = frozenset(
     """estimax jax jaxlib numpy scipy numpyro optax diffrax equinox pandas polars pyarrow narwhals
@@ -32,47 +34,48 @@ _MOST_OBJECTS, _MOST_PICKLED, _MOST_IN_ARRAYS = 3000, 2**18, 2**26
 
 @dataclass(frozen=True)
 class Snapshot:
-    checksum: int
+    checksum: object  # a new object, equal to no other, if something could not be looked into
+    has_helpers: bool  # whether the user's functions call others, whose traces JAX may have kept
     # What the checksum knows by address alone is kept alive, so that no address is used again.
     pinned: list[object] = field(compare=False)
 
 
-def snapshot(root: object) -> Snapshot | None:
-    sink = _Sink()
-    walker = _Walker(sink, protocol=5, buffer_callback=sink.add_array)
+def snapshot(root: object) -> Snapshot:
+    walker = _Walker(sink := _Sink())
     try:
         walker.dump(root)
     except Exception:  # an open file, say; objects may refuse the pickler in any way
-        return None
-    return Snapshot(sink.checksum.intdigest(), walker.pinned)
+        return Snapshot(object(), True, [])
+    checksum = sink.checksum.intdigest() if sink.is_complete else object()
+    return Snapshot(checksum, walker.functions > 1, walker.pinned)
 
 
 class _Sink:
     def __init__(self) -> None:
-        self.checksum, self._pickled, self._in_arrays = xxh3_128(), 0, 0
+        self.checksum, self.is_complete = xxh3_128(), True
+        self._pickled = self._in_arrays = 0
 
     def write(self, pickled: bytes) -> None:
         self._pickled += len(pickled)
-        self._add(pickled)
+        if self._pickled > _MOST_PICKLED:
+            raise pickle.PicklingError
+        self.checksum.update(pickled)
 
     def add_array(self, buffer: pickle.PickleBuffer) -> None:
         self._in_arrays += buffer.raw().nbytes
-        self._add(buffer.raw())
-
-    def _add(self, contents: bytes | memoryview) -> None:
-        if self._pickled > _MOST_PICKLED or self._in_arrays > _MOST_IN_ARRAYS:
-            raise pickle.PicklingError
-        self.checksum.update(contents)
+        self.is_complete &= self._in_arrays <= _MOST_IN_ARRAYS
+        self.checksum.update(buffer.raw() if self.is_complete else b"")
 
 
 class _Walker(pickle.Pickler):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, sink: _Sink) -> None:
+        super().__init__(sink, protocol=5, buffer_callback=sink.add_array)
+        self.sink, self.functions = sink, 0
         self.pinned: list[object] = []
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if len(self.pinned) > _MOST_OBJECTS or isinstance(value, jax.core.Tracer):
+        if len(self.pinned) > _MOST_OBJECTS:
             raise pickle.PicklingError
         if kind is FunctionType:
             return NotImplemented if value is copyreg.__newobj__ else self._function(value)  # type: ignore[attr-defined]
@@ -86,12 +89,12 @@ class _Walker(pickle.Pickler):
             return self._known(value, value.fget)
         if hasattr(kind, "declaration"):  # a model, without what it has compiled
             return self._known(kind, value.declaration())
-        if isinstance(value, jax.Array | jax.Ref) or _package(kind.__module__) == "formulaic":
+        if isinstance(value, jax.Ref) or is_on_device(value):
             return self._known(value)
-        if kind.__module__ in ("builtins", "functools", "jaxlib._jax") and hasattr(
-            value, "__wrapped__"
-        ):
-            return self._known(value, value.__wrapped__)
+        is_wrapper = kind.__module__ in ("builtins", "functools", "jaxlib._jax")
+        if is_wrapper and (inner := getattr(value, "__wrapped__", None)):
+            self.functions += not _is_library(getattr(inner, "__module__", ""))
+            return self._known(kind, inner)
         return NotImplemented
 
     def _known(self, identity: object, state: object = None) -> tuple[object, ...]:
@@ -104,6 +107,8 @@ class _Walker(pickle.Pickler):
         if _is_library(function.__globals__.get("__name__", "")):
             return self._known(function.__code__, cells or None)
         names, space = _names(function.__code__), function.__globals__
+        self.functions += 1
+        self.sink.is_complete &= not any(map(_READS_ELSEWHERE.fullmatch, names))
         named = [space.get(name, sys.modules.get(name)) for name in names]  # it may import them
         reached = [_through(value, names) for value in (*cells, *named)]
         defaults = function.__defaults__, function.__kwdefaults__, vars(function)
@@ -136,8 +141,6 @@ def _members(kind: type) -> object:
 def _names(code: CodeType) -> tuple[str, ...]:
     """The globals and attributes that some code names, with those of the functions inside it."""
     inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _names(each))
-    if any(map(_READS_ELSEWHERE.fullmatch, code.co_names)):
-        raise pickle.PicklingError
     return tuple(dict.fromkeys([*code.co_names, *inner]))
 
 

@@ -62,5 +62,5 @@ def _traced(model: Model, form: Form) -> Stamp:
 
     likelihood = checksum(model.terms)
     prior = checksum(lambda p, _: model.prior.log_prob(p)) if model.priors else b""
-    rest = checksum(starts), checksum(draws), snapshot(callbacks) or object()
+    rest = checksum(starts), checksum(draws), snapshot(callbacks)
     return Stamp(likelihood, prior, rest)
