@@ -194,6 +194,7 @@ def test_series_pair_by_index_if_the_order_is_clear():
             ex.mle(LINE, {"x": x} | other)
 
 
+@pytest.mark.filterwarnings("ignore:The inplace keyword")
 @pytest.mark.parametrize("renumbered", [False, True])
 def test_a_frame_sorted_in_place_after_the_fit(renumbered):
     table = TABLE.copy()

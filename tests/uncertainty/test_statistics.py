@@ -166,3 +166,12 @@ def test_in_the_responsibilities_of_a_mixture():
     fit = ex.em(families.mixture(CENTRED.replace(independent=True), 2), data, starts=3)
     some = {name: values[:2] for name, values in data.items()}
     close(fit.responsibilities(some), fit.responsibilities()[:2])
+
+
+def test_in_data_that_are_one_matrix():
+    model = ex.Model(
+        lambda p, d: stats.norm.logpdf(d[:, 1], p.a + p.b * (d[:, 0] - d[:, 0].mean())),
+        reals("a", "b"),
+    )
+    found = ex.predict(ex.mle(model, np.c_[X, Y]), np.c_[NEW["x"], EXPECTED]).log_density
+    close(found, -np.log(2 * np.pi) / 2)

@@ -86,7 +86,7 @@ def presented(
         return code_in(codebook, column, text, ranked) if codebook else None
 
     with translating(translate, codebook):
-        yield view_of(tuple(types), fetch)
+        yield _view(tuple(types), fetch)
 
 
 def with_labels(layout: Layout, labels: Mapping[str, levels.Labels]) -> tuple[Layout, Codebook]:
@@ -96,7 +96,7 @@ def with_labels(layout: Layout, labels: Mapping[str, levels.Labels]) -> tuple[La
     return tuple((name, int if kind is str else kind) for name, kind in layout), codebook
 
 
-def view_of(names: tuple[str, ...], fetch: Callable[[str], Array]) -> Array | View:
+def _view(names: tuple[str, ...], fetch: Callable[[str], Array]) -> Array | View:
     return fetch(ARRAY) if names == (ARRAY,) else View(names, fetch)
 
 
@@ -158,7 +158,7 @@ def _discover(
 
         try:
             with explained("The log-density"), translating(translate, compares):
-                jax.eval_shape(lambda: function(view_of(tuple(raws), fetch)))
+                jax.eval_shape(lambda: function(_view(tuple(raws), fetch)))
         except _ComparesText:
             compares = object()
             return trace(choose)

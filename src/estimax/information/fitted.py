@@ -15,7 +15,6 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
-from estimax.data.layout import view_of
 from estimax.environment import is_traced
 from estimax.errors import ModelError
 from estimax.model.model import Model
@@ -82,7 +81,7 @@ def _holding(
     log_density = _Held(objective, model.log_density, rows, p)
     simulate = model.simulate and _Held(objective, model.simulate, rows, jax.random.key(0), p)
     is_doubtful = model.observed is not None and log_density.is_doubtful
-    if is_doubtful and trial and log_density.reads_other_rows(objective, *trial):
+    if is_doubtful and trial and log_density.reads_other_rows(*trial):
         raise ModelError(
             "The model gives each row a value that depends on which other rows there are, as a "
             "rank or an orthogonal basis does, so it has none for new rows. Compute that "
@@ -115,8 +114,9 @@ class _Held:
         rows: tuple[str, ...],
         *leading: object,
     ):
-        self._model, self._function, self._rows = objective.model, function, rows
-        self._names, types = tuple(objective.shapes), dict(objective.signature.layout)
+        self._objective, self._model = objective, objective.model
+        self._function, self._rows, self._names = function, rows, tuple(objective.shapes)
+        types = dict(objective.signature.layout)
         shapes = {name: shape[name in rows :] for name, shape in objective.shapes.items()}
         self._sizes = {
             n for s in (*shapes.values(), *dict(self._model.entries.shapes).values()) for n in s
@@ -125,8 +125,7 @@ class _Held:
         def trace(count: int) -> Program:
             whole = shapes | {name: (count, *shapes[name]) for name in rows}
             arrays = {name: jax.ShapeDtypeStruct(whole[name], types[name]) for name in whole}
-            with objective.viewing({}):
-                return self._program(leading, arrays)
+            return self._program(leading, arrays)
 
         # In a bare log-density the number of rows belongs to the rows scored, as in N / len(x).
         known = self._statistics = statistics(trace, self._sizes, self._model.observed is not None)
@@ -140,7 +139,7 @@ class _Held:
     def __call__(self, *args: Data) -> Data:
         *leading, view = args
         new = {name: view[name] for name in self._names}
-        found = self._function(*leading, view_of(self._names, new.__getitem__))
+        found = self._evaluate(leading, new)
         if (known := self._statistics) is None or not known.held:
             return found
         fitted = new | {name: view[FITTED + name][0] for name in self._rows}
@@ -172,9 +171,9 @@ class _Held:
         results = iter(now.run(self._arguments(leading, new), substitute, constants))
         return _mapped(lambda like: next(results)[tuple(map(slice, like.shape))], found)
 
-    def reads_other_rows(self, objective: Objective, source: Source, point: Numbers) -> bool:
+    def reads_other_rows(self, source: Source, point: Numbers) -> bool:
         """Whether a distribution still does with its statistics held, and is no series."""
-        own, types = source.fetch().inputs(), dict(objective.signature.layout)
+        own, types = source.fetch().inputs(), dict(self._objective.signature.layout)
         p = self._model.entries.split(np.asarray(point))
 
         @jax.jit
@@ -182,8 +181,7 @@ class _Held:
             arrays = {name: own[name].astype(types[name]) for name in self._names}
             arrays |= {FITTED + name: arrays[name][None] for name in self._rows}
             arrays |= {name: arrays[name][rows] for name in self._rows}
-            with objective.viewing({}):
-                found = self(jax.tree.map(jnp.asarray, p), arrays)
+            found = self(jax.tree.map(jnp.asarray, p), arrays)
             leaves = [a for a in jax.tree.leaves(found) if np.shape(a)[:1] == rows.shape]
             each = [
                 jnp.reshape(a, (len(rows), -1)) for a in leaves if not found.event_dim or a.ndim < 2
@@ -207,9 +205,12 @@ class _Held:
 
     def _arrays_of(self, leading: list[object], rows: Inputs, others: Inputs) -> list[Array]:
         found: list[Array] = []
-        view = view_of(self._names, (rows | others).__getitem__)
-        _mapped(found.append, self._function(*leading, view))
+        _mapped(found.append, self._evaluate(leading, rows | others))
         return found
+
+    def _evaluate(self, leading: list[object], arrays: Inputs) -> Data:
+        with self._objective.viewing(arrays) as view:
+            return self._function(*leading, view)
 
 
 def _mapped(function: Callable[[Array], object], tree: Data) -> Data:

@@ -48,6 +48,8 @@ def statistics(
     if not _same_steps(program, other):
         return None
     flow = _Flow(program, other, program.arguments[0], program.arguments[1])
+    if flow.data.isdisjoint(program.outputs):  # as for a model without covariates
+        return Statistics(program, frozenset(), True, False)
     inner = list(flow.within())
     if any(each.summaries(has_rows=False) for each in inner):
         raise ModelError(
