@@ -1,17 +1,19 @@
-"""The caller's JAX: its device, its settings, and whether it is tracing."""
+"""The caller's JAX: its settings, and whether it is tracing."""
 
 import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from typing import Protocol
 
 import jax
 from jax._src.xla_bridge import backends_are_initialized
 from jax.extend.core import get_opaque_trace_state
+
+from estimax.placement import on_host
 
 
 class Setting(Protocol):
@@ -73,18 +75,6 @@ def is_traced() -> bool:
     return get_opaque_trace_state() != _EAGER
 
 
-def devices() -> list[jax.Device]:
-    """The one that the caller chose with `jax.default_device`, or else all of this machine's."""
-    chosen = jax.default_device.value
-    if chosen is None or isinstance(chosen, str):
-        return jax.local_devices(backend=chosen)
-    return [chosen]
-
-
-def on_cpu() -> bool:
-    return devices()[0].platform == "cpu"
-
-
 def has_doubles() -> bool:
     """Whether JAX's 64-bit mode is on."""
     return bool(jax.enable_x64.value)
@@ -112,7 +102,7 @@ def is_plain() -> bool:
 
 
 def lenient[**P, T](function: Callable[P, T]) -> Callable[P, T]:
-    """For every way into estimax: suspends the caller's strict settings while `function` runs."""
+    """For every way into estimax: runs `function` on the host, with strict settings suspended."""
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -123,10 +113,11 @@ def lenient[**P, T](function: Callable[P, T]) -> Callable[P, T]:
                 "For many data sets, batch=True uses every core already."
             )
         strict = {each: each.value for each, value in _LENIENT.items() if each.value != value}
-        if not strict:
-            return function(*args, **kwargs)
-        with _SUSPENDED.set(strict), _applied(_LENIENT):
-            return function(*args, **kwargs)
+        with nullcontext() if is_traced() else on_host():
+            if not strict:
+                return function(*args, **kwargs)
+            with _SUSPENDED.set(strict), _applied(_LENIENT):
+                return function(*args, **kwargs)
 
     return run
 

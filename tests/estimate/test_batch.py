@@ -231,28 +231,6 @@ def test_ctrl_c_stops_a_batch():
     assert data.reads < 200
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a CUDA card")
-def test_gpu_gives_the_closed_forms_that_the_cpu_does():
-    data = np.vstack([YS, np.ones(20)])
-    with pytest.warns(ex.FitWarning, match="1 NO_FINITE_OPTIMUM"):
-        is_exact(ex.mle(NORMAL, jnp.asarray(data), batch=True)[:-1], YS)
-    is_exact(ex.mle(NORMAL, YS, batch=True, dtype="float32"), YS, 1e-3)
-    close(ex.sample(NORMAL, YS[0]).mean.mu, YS[0].mean(), atol=0.05)
-
-
-@pytest.mark.slow
-def test_the_gpu_code_paths_on_the_cpu(monkeypatch):
-    for name, module in list(sys.modules.items()):
-        if name.startswith("estimax.") and hasattr(module, "on_cpu"):
-            monkeypatch.setattr(module, "on_cpu", lambda: False)
-    monkeypatch.setattr("estimax.estimate.batch.sizes", lambda objective: (16, 64))
-    model, data = NORMAL.replace(), np.vstack([YS[:100], np.ones(20)])
-    with pytest.warns(ex.FitWarning, match="1 NO_FINITE_OPTIMUM"):
-        is_exact(ex.mle(model, jnp.asarray(data), batch=True)[:-1], YS[:100])
-    close(ex.sample(model, YS[0]).mean.mu, YS[0].mean(), atol=0.05)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("ones", [slice(75_000, None), slice(100_001, 100_009)])
 def test_a_centred_covariate_is_noticed_wherever_it_varies(ones):

@@ -6,7 +6,8 @@ from typing import Literal
 
 import jax
 
-from estimax.environment import is_plain, is_traced, lenient, on_cpu, plain
+from estimax.environment import is_plain, is_traced, lenient, plain
+from estimax.placement import brought, on_cpu
 
 type Purpose = Literal["plain", "once", "search", "often", "large"]
 type Options = dict[str, int | str]
@@ -63,6 +64,7 @@ def compiled[**P, T](function: Callable[P, T], purpose: Purpose) -> Callable[P, 
 
     @lenient
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        args = args if is_traced() else brought(args)
         if ready.is_set():
             return attempt(*args, **kwargs)
         with lock:  # or every thread would compile its own copy

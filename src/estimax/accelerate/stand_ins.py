@@ -13,8 +13,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 from jax.scipy import special
 
-from estimax.environment import is_plain, on_cpu
+from estimax.environment import is_plain
 from estimax.model import gamma
+from estimax.placement import on_cpu
 from estimax.structure.program import (
     Program,
     Step,

@@ -13,9 +13,9 @@ from jax import Array, lax
 from numpyro.infer.hmc_util import IntegratorState, build_tree, velocity_verlet
 
 from estimax.bayes.metric import Metric
-from estimax.environment import on_cpu
 from estimax.estimate.kernels import value_and_gradient
 from estimax.model.objective import GIVEN, Inputs, Objective
+from estimax.placement import on_cpu
 from estimax.simulate.seeds import GENERATOR
 from estimax.solve.derivatives import with_gradient
 from estimax.solve.newton import off_round_numbers

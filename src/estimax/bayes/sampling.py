@@ -13,7 +13,7 @@ from estimax.bayes.ends import unreached
 from estimax.bayes.modes import MOST_DENSE, Modes, find_modes, heaviest, missed_mode
 from estimax.bayes.warmup import Chains, Controls
 from estimax.data.arrays import padded
-from estimax.environment import is_traced, lenient, on_cpu
+from estimax.environment import is_traced, lenient
 from estimax.errors import ModelError, check_count, warn
 from estimax.model.batches import make_task
 from estimax.model.model import Model
@@ -23,6 +23,7 @@ from estimax.parallel.chunks import chunk_size, in_chunks, progress_bar
 from estimax.parallel.guard import Claim, confirmed, guarded
 from estimax.parallel.kernels import kernel_for
 from estimax.parallel.members import collect
+from estimax.placement import on_cpu, placed_for
 from estimax.results import trust
 from estimax.results.context import Metadata, Source
 from estimax.results.diagnostics import convergence
@@ -84,14 +85,14 @@ def sample(
     request = Request("posterior", init, fixed, missing, frequency_weights, None, batch, by)
     task = posterior_task(model, data, request, chains * draws)
 
-    modes = _modes_while_compiling(task, controls)
-    task = task.changed(repair=modes.need_repair or task.objective.steep)
-
     def holds(found: _Draws) -> bool:
         return confirmed(task, lambda members: Claim(found.last[members], found.density[members]))
 
-    draw = partial(_draw, task, modes, controls, seed, stay=init is not None)
-    samples, stats, mixing, trouble, _, _ = guarded(draw, holds)
+    with placed_for(chains * task.objective.size):
+        modes = _modes_while_compiling(task, controls)
+        task = task.changed(repair=modes.need_repair or task.objective.steep)
+        draw = partial(_draw, task, modes, controls, seed, stay=init is not None)
+        samples, stats, mixing, trouble, _, _ = guarded(draw, holds)
     trouble[~np.isfinite(modes.value)] = Trouble.BAD_DATA
     stats[np.isnan(stats).all(axis=(1, 2, 3))] = 0  # of a member with no data
     named = dict(zip(nuts.STATS, np.moveaxis(stats, -1, 0), strict=True))

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from estimax.environment import has_doubles, on_cpu
+from estimax.environment import has_doubles
+from estimax.placement import FILLS_A_CARD, is_on_card, on_cpu
 from estimax.types import Data, Numbers, Sliceable
 
 
 def is_on_device(values: object) -> bool:
-    """Whether `values` are traced or on an accelerator, where NumPy must not read them."""
-    return isinstance(values, jax.core.Tracer) or (isinstance(values, jax.Array) and not on_cpu())
+    """Whether `values` are traced or on a card, where NumPy must not read them."""
+    return isinstance(values, jax.core.Tracer) or is_on_card(values)
 
 
 def floats(values: Data) -> Numbers:
@@ -21,10 +23,20 @@ def floats(values: Data) -> Numbers:
     return values.astype(dtype) if is_on_device(values) else np.asarray(values, dtype)
 
 
+def where_needed(values: Sliceable) -> Sliceable:
+    """An array on one card stays there, unless it is so small that the host will do its work."""
+    if not is_on_card(values):
+        return values
+    if len(values.devices()) > 1 or (values.size < FILLS_A_CARD and on_cpu()):
+        return np.asarray(values)
+    # This copies nothing. It commits the array, which JAX would else move to the default device.
+    return jax.device_put(values, *values.devices())
+
+
 def cut(values: Sliceable, start: int, stop: int) -> Numbers:
     """`values[start:stop]`, read into memory."""
     if is_on_device(values):
-        return jnp.take(values, np.arange(start, min(stop, len(values))), axis=0)
+        return where_needed(lax.dynamic_slice_in_dim(values, start, min(stop, len(values)) - start))
     if isinstance(values, jax.Array):  # JAX would compile a kernel for the slice
         values = np.asarray(values)
     found = values[start:stop]
@@ -34,7 +46,7 @@ def cut(values: Sliceable, start: int, stop: int) -> Numbers:
 def pick(values: Sliceable, rows: np.ndarray) -> Numbers:
     """`values[rows]`. Lazy arrays accept only increasing indices."""
     if is_on_device(values):
-        return values[rows]
+        return where_needed(jnp.take(values, rows, axis=0))
     if isinstance(values, np.ndarray | jax.Array):
         return np.asarray(values)[rows]
     distinct, back = np.unique(rows, return_inverse=True)
@@ -43,7 +55,11 @@ def pick(values: Sliceable, rows: np.ndarray) -> Numbers:
 
 def padded(values: Numbers, size: int) -> Numbers:
     """`values` with the last row repeated up to `size`, since zeros might not be valid data."""
-    return values[np.minimum(np.arange(size), len(values) - 1)] if len(values) < size else values
+    if len(values) >= size:
+        return values
+    xp = jnp if is_on_device(values) else np
+    filling = xp.broadcast_to(values[-1:], (size - len(values), *values.shape[1:]))
+    return xp.concatenate([values, filling])
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from estimax.data import levels
+from estimax.data.arrays import where_needed
 from estimax.data.distinct import distinct
 from estimax.data.index import in_one_order
 from estimax.data.levels import InOrder, Labels
@@ -241,7 +242,7 @@ def _from_series(name: str, series: nw.Series) -> Column:
 
 def _from_array(name: str, array: Sliceable) -> Column:
     if array.dtype.kind in "biuf" or jax.dtypes.issubdtype(array.dtype, np.floating):
-        return Column(array)
+        return Column(where_needed(array))
     if array.dtype.kind not in "OUST":
         raise _not_numbers(name, array.dtype)
     return _from_objects(name, np.asarray(array, object))

@@ -13,17 +13,19 @@ from estimax.parallel.chunks import chunk_size
 from estimax.parallel.kernels import kernel_for
 from estimax.parallel.lanes import run_in_lanes
 from estimax.parallel.members import collect
+from estimax.placement import on_cpu
 from estimax.results.fit import Optimum
 from estimax.solve import newton
 from estimax.solve.derivatives import Quadratic
 
-_LANES, _CHUNK = 2**15, 2**22  # numbers: the lanes together should fit in cache, or fill a card
+_LANES, _CHUNK = 2**15, 2**22  # numbers: the lanes together should fit in cache
 _MOST_LANES, _MOST_MEMBERS = 128, 4096
+_TURNS_ON_A_CARD = 4  # members for each lane
 _LOOP_LANES = 64  # numbers: XLA runs a loop's body several times faster if no array has more
 
 
 def sizes(objective: Objective) -> tuple[int, int]:
-    """How many lanes, and how many members in a chunk."""
+    """How many lanes, and how many members in a chunk, on a core."""
     count = objective.space.size
     work = (objective.size + count**2) * (1 if objective.space.scalar else max(count // 4, 1))
     lanes = chunk_size(work, _LANES, _MOST_LANES)
@@ -57,6 +59,6 @@ class _InLanes:
             return state.x, state.here, state.outcome
 
         x = jax.vmap(lambda own: kernels.usable_start(objective, own | shared, self.float32))(own)
-        lanes = sizes(objective)[0]
+        lanes = sizes(objective)[0] if on_cpu() else max(len(x) // _TURNS_ON_A_CARD, 1)
         ends = run_in_lanes(newton.start, advance, newton.is_climbing, result, x, own, count, lanes)
         return jax.vmap(lambda own, end: kernels.conclude(objective, own | shared, *end))(own, ends)

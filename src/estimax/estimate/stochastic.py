@@ -17,6 +17,7 @@ from estimax.model.independence import require_independent, require_terms
 from estimax.model.objective import GIVEN, KEY, WEIGHTS, Inputs, Objective
 from estimax.parallel.chunks import progress_bar
 from estimax.parallel.kernels import kernel_for
+from estimax.placement import placed_for
 from estimax.simulate.seeds import Seed, as_generator, as_key
 from estimax.solve.newton import off_round_numbers
 from estimax.types import Numbers
@@ -108,7 +109,7 @@ class Ascent:
             return {name: floats(pick(arrays[name], rows)) for name in names}
 
         carry = begun(rest | {name: values[0] for name, values in draw(1).items()})
-        with progress_bar(steps, " steps") as bar:
+        with placed_for(objective.size), progress_bar(steps, " steps") as bar:
             for done in range(0, steps, _STRIDE):
                 left = np.int32(min(_STRIDE, steps - done))
                 batches, key = draw(_STRIDE), as_key(int(rng.integers(2**62)))

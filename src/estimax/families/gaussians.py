@@ -17,7 +17,6 @@ from jax import Array, lax
 
 from estimax.accelerate import compiled
 from estimax.data.arrays import floats, padded
-from estimax.environment import on_cpu
 from estimax.estimate import kernels
 from estimax.families.continuous import is_gaussian
 from estimax.families.steps import THINNEST, Step
@@ -27,6 +26,7 @@ from estimax.model.parameters import Covariance, Positive, Real, Simplex
 from estimax.model.task import Task
 from estimax.parallel.chunks import in_chunks
 from estimax.parallel.kernels import kernel_for
+from estimax.placement import on_cpu
 from estimax.results.fit import Optimum
 from estimax.solve import newton
 from estimax.solve.derivatives import expand

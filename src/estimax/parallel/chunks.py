@@ -6,27 +6,43 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 
 import jax
 from tqdm import tqdm
 
-from estimax.environment import devices, inheriting, on_cpu
+from estimax.environment import inheriting
+from estimax.placement import MOST_SCALE, card_scale, devices, on_cpu, placed_for
 
-_CARD = 64  # how many times as much work as a core a GPU takes in one call
+_RUNG = 8  # the ratio between one size of a card's chunks and the next
+_A_CARD = 2  # workers, so that some copy while others compute
 _THREAD_NAME = "estimax"
 _WITNESS = jax.jit(lambda: None)
 
 
 def worker_count() -> int:
-    """A thread for each core; or two for each card, so that one copies while one computes."""
-    return os.process_cpu_count() or 1 if on_cpu() else 2 * len(devices())
+    """A thread for each core, or a few for each card."""
+    return os.process_cpu_count() or 1 if on_cpu() else _A_CARD * len(devices())
 
 
 def chunk_size(work: int, budget: int, most: int) -> int:
     """How many items, of `work` numbers each, make up a `budget` of numbers on a CPU's core."""
-    scale = 1 if on_cpu() else _CARD
-    return max(min(scale * budget // work, scale * most), 1)
+    return max(min(budget // work, most), 1)
+
+
+@contextmanager
+def placed(count: int, work: int, size: int) -> Iterator[int]:
+    """Choose the device for `count` items of `work` numbers each. Gives the size of a chunk there,
+    where `size` is that on a core.
+
+    A card has a few sizes, so that most batches find theirs compiled and none is mostly padding.
+    """
+    with placed_for(work * min(count, size * MOST_SCALE)):
+        scale = 1 if on_cpu() else card_scale()
+        while scale > 1 and count <= 2 * size * max(scale // _RUNG, 1):
+            scale = max(scale // _RUNG, 1)
+        yield size * scale
 
 
 def in_chunks[T](function: Callable[[int, int], T], count: int, size: int) -> Iterator[T]:
@@ -74,7 +90,7 @@ def progress_bar(total: int | None, unit: str) -> tqdm:
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(worker_count(), thread_name_prefix=_THREAD_NAME)
+    return ThreadPoolExecutor(os.process_cpu_count(), thread_name_prefix=_THREAD_NAME)
 
 
 def _can_hand_over() -> bool:

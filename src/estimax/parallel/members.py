@@ -1,5 +1,6 @@
 """Applies a pure function of one data set to every member of a task."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,7 @@ from estimax.data.arrays import padded
 from estimax.environment import is_traced
 from estimax.model.objective import Inputs, Objective, loaded
 from estimax.model.task import Part, Task
-from estimax.parallel.chunks import chunk_size, in_chunks, progress_bar
+from estimax.parallel.chunks import chunk_size, in_chunks, placed, progress_bar
 from estimax.parallel.kernels import kernel_for
 
 type Trees = tuple[Any, ...]  # of arrays
@@ -97,26 +98,34 @@ def collect[T](
             whole[...] = np.nan if like.dtype.kind == "f" else 0
         return whole
 
-    def fetch(part: Part, size: int, start: int, stop: int) -> tuple[np.ndarray, T]:
-        found = run(part, size, start, stop)
-        return part.members[start:stop], jax.tree.map(
-            lambda a: np.asarray(a)[: stop - start], found
-        )
-
     results: list[T] = []
+    first = threading.Lock()
+
+    def store(part: Part, size: int, start: int, stop: int) -> int:
+        found = jax.tree.map(
+            lambda a: a[: stop - start], jax.device_get(run(part, size, start, stop))
+        )
+        with first:
+            if not results:
+                results.append(jax.tree.map(blank, found))
+        place(results[0], part.members[start:stop], found)
+        return stop - start
+
     with progress_bar(count, unit) as bar:
         for part in task.parts:
-            size = size_of(part.objective)
-            for members, found in in_chunks(partial(fetch, part, size), len(part.members), size):
-                results = results or [jax.tree.map(blank, found)]
-                place(results[0], members, found)
-                bar.update(len(members))
+            length = len(part.members)
+            with placed(length, part.objective.size, size_of(part.objective)) as size:
+                for done in in_chunks(partial(store, part, size), length, size):
+                    bar.update(done)
     return results[0]
 
 
 def place[T](whole: T, members: np.ndarray, found: T) -> None:
+    """`whole[members] = found` for each array. The members are in increasing order."""
+    is_run = members[-1] - members[0] == len(members) - 1  # a slice is copied much faster
+    places = slice(members[0], members[-1] + 1) if is_run else members
     for array, values in zip(jax.tree.leaves(whole), jax.tree.leaves(found), strict=True):
-        array[members] = values
+        array[places] = values
 
 
 @dataclass(frozen=True)

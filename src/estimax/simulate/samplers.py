@@ -12,9 +12,10 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from estimax.environment import has_doubles, on_cpu
+from estimax.environment import has_doubles
 from estimax.model.distributions import unwrapped
 from estimax.model.gamma import sine, stirling_tail
+from estimax.placement import on_cpu
 
 type Shape = tuple[int, ...]
 

@@ -12,12 +12,12 @@ from numpyro.distributions import Distribution
 
 from estimax.data import columns
 from estimax.data.columns import ARRAY, describe
-from estimax.environment import on_cpu
 from estimax.errors import ModelError, explained
 from estimax.model.distributions import bounds, count_trials, ends, log_prob
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import Inputs, Objective
+from estimax.placement import on_cpu
 from estimax.simulate.quadrature import LogDensity, Panels, Rule, over_integers
 from estimax.simulate.samplers import draw
 from estimax.structure.program import Program
