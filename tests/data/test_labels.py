@@ -114,7 +114,17 @@ def test_ordered_labels_can_be_compared_and_grouped():
 
 @pytest.mark.parametrize(
     "twin",
-    ["north", "North.", "Nor th", "\uff2eorth", "North\u200b", "North\0", "\x1b[1mNorth\x1b[0m"],
+    [
+        "north",
+        "North.",
+        "Nor th",
+        "\uff2eorth",
+        "North\u200b",
+        "North\0",
+        "\x1b[1mNorth\x1b[0m",
+        "**North**",
+        "<b>North</b>&nbsp;",
+    ],
 )
 def test_look_alikes_are_named(twin):
     table = pd.DataFrame({"g": ["North", twin, "South", "South"], "y": [1.0, 2, 3, 5]})
@@ -296,3 +306,9 @@ def test_digits_that_are_labels_in_a_formula():
     close(ex.mle(families.linear_regression("y ~ C(g)", versions), versions).params.beta, [4, 1.5])
     with pytest.raises(ex.DataError, match="one number in several ways"):
         families.linear_regression("y ~ g", versions)
+
+
+def test_signs_that_are_no_markup_keep_labels_apart():
+    labels = ["*", "**", "***", "<5", ">5", "<NA>", "<none>", "a", "a*", "a**", "R&D", "RD"]
+    table = pd.DataFrame({"g": labels * 2, "y": np.arange(24.0)})
+    assert set(ex.mle(families.normal(observed="y"), table, by="g").groups.g) == set(labels)

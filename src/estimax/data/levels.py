@@ -1,5 +1,6 @@
 """The labels of one column: which values are the same label, and in what order they come."""
 
+import html
 import re
 import unicodedata
 from collections import defaultdict
@@ -12,6 +13,8 @@ type Labels = tuple[Hashable, ...]
 """What the codes 0, 1, ... of a column stand for."""
 
 _SIGNS = str.maketrans("\u2212\uff0d\uff0b\uff0e", "--+.")  # typeset and full-width ones
+# Around the third group: a pair of HTML tags, or Markdown's marks for bold type or code.
+_MARKUP = re.compile(r"(?:<(\w+)[^<>]*>|(\*\*|`))([^<*`]+)(?(1)</\1>|\2)")
 ORDER_ADVICE = (
     "Declare their order, with pd.Categorical(values, categories=[...], ordered=True) or "
     "pl.Enum([...])"
@@ -68,13 +71,15 @@ def refuse_look_alikes(subject: str, labels: Iterable[Hashable]) -> None:
             alike[_outline(label)].append(label)
     if sets := [" and ".join(map(repr, each)) for each in alike.values() if len(each) > 1]:
         raise DataError(
-            f"Labels in {subject} differ only in case, spaces, invisible marks, a final period or "
-            f"the width of their letters: {listed(sets)}. If they mean the same, spell them "
-            'alike. To keep them apart, make the column categorical, as with .astype("category").'
+            f"Labels in {subject} differ only in case, spaces, invisible marks, markup, a final "
+            f"period or the width of their letters: {listed(sets)}. If they mean the same, spell "
+            "them alike. "
+            'To keep them apart, make the column categorical, as with .astype("category").'
         )
 
 
 def _outline(text: str) -> str:
+    text = html.unescape(_MARKUP.sub(r"\3", text))
     if not (text.isascii() and text.isprintable()):  # as with a zero-width space, or a colour code
         letters = unicodedata.normalize("NFKC", re.sub(r"\x1b\[[\d;]*m", "", text))
         text = "".join(each for each in letters if unicodedata.category(each) not in ("Cc", "Cf"))
