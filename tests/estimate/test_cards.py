@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -158,3 +159,33 @@ def test_the_callers_device_overrules(cards, calls):
     with jax.default_device(jax.devices("cpu")[0]):
         is_exact(ex.mle(NORMAL, MANY, batch=True), MANY)
     assert not on_card(calls)
+
+
+@pytest.mark.gpu
+def test_the_kernels_of_a_card_lower_for_cuda(cards, monkeypatch):
+    lowered = set()
+
+    def lowering(function, purpose):
+        def call(*args):
+            if not placement.on_cpu() and function not in lowered:
+                jax.export.export(jax.jit(function), platforms=["cuda"])(*args)
+                lowered.add(function)
+            return kernel(*args)
+
+        kernel = compiler.compiled(function, purpose)
+        return call
+
+    monkeypatch.setattr("estimax.parallel.kernels.compiled", lowering)
+    model = NORMAL.replace()
+    is_exact(ex.mle(model, MANY, batch=True), MANY)
+    close(ex.mle(model, X).params.mu, X.mean())
+    with jax.default_device(cards[0]):
+        close(ex.sample(model, MANY[:2], batch=True).mean.mu, MANY[:2].mean(axis=1), atol=0.03)
+    assert len(lowered) >= 4
+
+
+@pytest.mark.gpu
+def test_workers_choose_their_own_device(calls):
+    with ThreadPoolExecutor(2) as executor:
+        is_exact(ex.mle(NORMAL, MANY, batch=True, executor=executor), MANY)
+    assert on_card(calls)
