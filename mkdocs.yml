@@ -22,6 +22,7 @@ nav:
       - how-to/write-a-model.md
       - how-to/pass-data.md
       - how-to/fit-a-batch.md
+      - how-to/use-a-gpu.md
       - how-to/get-intervals.md
       - how-to/bootstrap-and-test.md
       - how-to/bound-an-experiment.md

@@ -1,6 +1,6 @@
 """Fits a second on batches, beside vmapped JAX optimisers and a compiled loop.
 
-Runs on whichever device JAX has. With `--no-loop` it needs only Optimistix besides estimax.
+`card.py` times them on a GPU. With `--no-loop` it needs only Optimistix besides estimax.
 """
 
 import argparse
@@ -57,8 +57,6 @@ def main():
     parser.add_argument("--no-loop", action="store_true")
     parser.add_argument("--untuned", action="store_true", help="three other models, with no loop")
     parser.add_argument("--dtype", default="float64", help="of estimax; the peers use float64")
-    parser.add_argument("--scale", type=int, default=1, help="multiplies every batch size")
-    parser.add_argument("--peer-chunk", type=int, default=2048)
     options = parser.parse_args()
     warnings.simplefilter("ignore", ex.FitWarning)
 
@@ -75,13 +73,11 @@ def main():
     )
     over_jax, over_loop = [], []
     for workload in UNTUNED if options.untuned else WORKLOADS:
-        count, sample = workload.count * options.scale, 2048 * options.scale
+        count, sample = workload.count, 2048
         data = workload.simulate(np.random.default_rng(0), count)
         flat, some = Unconstrained(workload.model), member(data, slice(sample))
         racers = [partial(ex.mle, workload.model, data, batch=True, dtype=options.dtype)]
-        racers += [
-            vmapped(solve, some, options.peer_chunk) for solve in (flat.optimistix, flat.optax)
-        ]
+        racers += [vmapped(solve, some, sample) for solve in (flat.optimistix, flat.optax)]
         if not (options.no_loop or options.untuned):
             fit = looped(workload)
             racers.append(

@@ -12,9 +12,9 @@ from contextvars import ContextVar
 import jax
 from jax.extend.backend import backends
 
-FILLS_A_CARD = 2**20  # numbers in one evaluation, from which on a card is faster than the host
+FILLS_A_CARD = 2**20  # numbers in one evaluation, to outweigh a card's fixed costs
 _GIB = 2**30
-MOST_SCALE = 64  # more in one call is no faster
+MOST_SCALE = 64  # keeps the data of one chunk under about 2 GB
 
 _OUR_CHOICE: ContextVar[Sequence[jax.Device]] = ContextVar("our choice", default=())
 
