@@ -58,6 +58,12 @@ def find_modes(task: Task) -> Modes:
     return modes
 
 
+def laplace_modes(task: Task) -> Modes:
+    """For a costly density, whose search may fail without harm."""
+    starts = np.full((task.count or 1, task.objective.space.size), np.nan)
+    return each_member(task, _few_starts, (starts,), most=16)
+
+
 def _search(task: Task) -> Modes:
     size = task.objective.space.size
     kernel = _dense if size <= MOST_DENSE else _sparse
@@ -117,12 +123,16 @@ def _origin(objective: Objective, inputs: Inputs, start: Array) -> Array:
     return jnp.where(jnp.isnan(start + own), own, start)
 
 
-def _dense(objective: Objective, inputs: Inputs, start: Array) -> Modes:
+def _few_starts(objective: Objective, inputs: Inputs, start: Array) -> Modes:
+    return _dense(objective, inputs, start, _STARTS if objective.size < 1000 else 2)
+
+
+def _dense(objective: Objective, inputs: Inputs, start: Array, most: int = _STARTS) -> Modes:
     logarithmic, size = objective.space.ends.logarithmic, objective.space.size
     origin, density = _origin(objective, inputs, start), kernels.target(objective, inputs)
     noise = np.random.default_rng(0).normal(size=(_STARTS, 2, size))
     # Further starts are a small cost beside sampling only while the Hessian is small.
-    count = _STARTS if size <= 24 else 2
+    count = most if size <= 24 else 2
 
     def visit(first: Modes, turn: Any) -> tuple[Modes, Modes]:
         number, noise = turn

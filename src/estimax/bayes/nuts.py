@@ -14,7 +14,7 @@ from numpyro.infer.hmc_util import IntegratorState, build_tree, velocity_verlet
 
 from estimax.bayes.metric import Metric
 from estimax.estimate.kernels import value_and_gradient
-from estimax.model.objective import GIVEN, Inputs, Objective
+from estimax.model.objective import Inputs, Objective
 from estimax.placement import on_cpu
 from estimax.simulate.seeds import GENERATOR
 from estimax.solve.derivatives import with_gradient
@@ -61,7 +61,7 @@ def run(objective: Objective, own: Inputs, shared: Inputs, orders: Orders, chain
 
         def chain(start: Chain) -> Record:
             x, gradient, stats = _walk(density, orders, start, stretch_length(objective))
-            declared = jax.vmap(objective.space.declared, (0, None))(x, (own | shared)[GIVEN])
+            declared = objective.map(lambda x: objective.declared(x, own | shared), x)
             return Record(x, gradient, declared, stats)
 
         return _each(chain, chains)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from estimax.bayes import hierarchy, nuts
 from estimax.bayes import metric as metrics
-from estimax.bayes import nuts
 from estimax.bayes.ends import unreached
 from estimax.bayes.modes import MOST_DENSE, Modes, find_modes, heaviest, missed_mode
 from estimax.bayes.warmup import Chains, Controls
@@ -32,6 +32,7 @@ from estimax.results.trust import Checks, Trouble
 from estimax.simulate.seeds import Seed, as_generator
 
 _MOST_NUMBERS = 2e9  # 16 GB of draws
+_MOST_THINNED, _LEAST_SHARE = 4, 0.15  # runs, while the ESS is under this share of the draws
 _IN_CACHE = 2**18  # numbers in one evaluation
 
 
@@ -86,12 +87,13 @@ def sample(
     task = posterior_task(model, data, request, chains * draws)
 
     def holds(found: _Draws) -> bool:
-        return confirmed(task, lambda members: Claim(found.last[members], found.density[members]))
+        return confirmed(moved, lambda members: Claim(found.last[members], found.density[members]))
 
     with placed_for(chains * task.objective.size):
-        modes = _modes_while_compiling(task, controls)
-        task = task.changed(repair=modes.need_repair or task.objective.steep)
-        draw = partial(_draw, task, modes, controls, seed, stay=init is not None)
+        recast = hierarchy.standardised(task, stay=init is not None)
+        moved, modes = recast or (task, _modes_while_compiling(task, controls))
+        moved = moved.changed(repair=modes.need_repair or task.objective.steep)
+        draw = partial(_draw, moved, modes, controls, seed, stay=init is not None)
         samples, stats, mixing, trouble, _, _ = guarded(draw, holds)
     trouble[~np.isfinite(modes.value)] = Trouble.BAD_DATA
     stats[np.isnan(stats).all(axis=(1, 2, 3))] = 0  # of a member with no data
@@ -212,13 +214,20 @@ def _draw(task: Task, modes: Modes, controls: Controls, seed: Seed, stay: bool) 
         chosen = Modes(*(array[padded(members, size)] for array in modes))
         alive = np.isfinite(chosen.value) & (np.arange(size) < len(members))
         rng = np.random.default_rng([entropy, members[0]])
-        x, metric = _beginning(chosen, alive, stay)
+        x, metric = _beginning(chosen, alive, stay, objective.space.size)
         chains = Chains(advance, nuts.stretch_length(objective), x, metric, alive, controls, rng)
         chains.warm_up()
-        record = chains.sample()
-        samples = np.where(alive[:, None, None, None], record.declared, np.nan)
-        mixing = convergence(np.moveaxis(samples, -1, 1))
-        trouble = _roaming(record.x, chosen, x, mixing[0], objective.space.ends.logarithmic)
+        kept, logarithmic = hierarchy.others(objective), objective.space.ends.logarithmic
+        runs: list[nuts.Record] = []
+        # Trajectories suit a hierarchy's many effects, and are short for a spread's long tail.
+        for _ in range(1 if kept.all() else _MOST_THINNED):
+            runs.append(chains.sample())
+            record = _thinned(runs)
+            samples = np.where(alive[:, None, None, None], record.declared, np.nan)
+            mixing = convergence(np.moveaxis(samples, -1, 1))
+            if not np.any(mixing[1:] < _LEAST_SHARE * controls.chains * controls.draws):
+                break
+        trouble = _roaming(record.x[..., kept], chosen, x[:, kept], mixing[0], logarithmic[kept])
         density = np.where(alive[:, None], record.stats[:, :, -1, nuts.STATS.index("lp")], np.nan)
         return _Draws(
             samples, record.stats, mixing.swapaxes(0, 1), trouble, record.x[:, :, -1], density
@@ -230,7 +239,24 @@ def _draw(task: Task, modes: Modes, controls: Controls, seed: Seed, stay: bool) 
         return run(task.parts[0], 1, 0, 1)
 
 
-def _beginning(modes: Modes, alive: np.ndarray, stay: bool) -> tuple[np.ndarray, metrics.Metric]:
+def _thinned(runs: list[nuts.Record]) -> nuts.Record:
+    """As many draws as one run has, spread over all of them. No divergence is lost."""
+    if len(runs) == 1:
+        return runs[0]
+    whole = (np.concatenate(each, axis=2) for each in zip(*runs, strict=True))
+    groups = nuts.Record(*(a.reshape(*a.shape[:2], -1, len(runs), a.shape[-1]) for a in whole))
+    found, diverging = nuts.Record(*(a[:, :, :, -1] for a in groups)), nuts.STATS.index("diverging")
+    found.stats[..., diverging] = groups.stats[..., diverging].max(axis=-1)
+    return found
+
+
+def _beginning(
+    modes: Modes, alive: np.ndarray, stay: bool, size: int
+) -> tuple[np.ndarray, metrics.Metric]:
+    if modes.x.shape[-1] < size:  # a hierarchy, which is whitened already
+        ones = np.ones((len(alive), size))
+        dense = metrics.Metric(ones[:, None] * np.eye(size)) if size <= MOST_DENSE else None
+        return 0 * ones, dense or metrics.diagonal(ones)
     x, cov, log_mass = heaviest(modes, stay)
     x, scale = np.where(alive[:, None], x, 0), np.where(alive[:, None], modes.scale, 1)
     if not cov.size:

@@ -22,6 +22,7 @@ from estimax.errors import (
     warn,
 )
 from estimax.estimate import cluster, drivers, kernels, multistart, stochastic, traced
+from estimax.estimate.audit import audited
 from estimax.estimate.precision import refuse_blurred
 from estimax.estimate.support import UNSUPPORTED, lacks_errors
 from estimax.model import diagnose
@@ -33,6 +34,7 @@ from estimax.parallel.kernels import kernel_for
 from estimax.parallel.members import map_members
 from estimax.results.context import Metadata, Source
 from estimax.results.fit import Fit, Optimum
+from estimax.results.messages import ON_BOUND
 from estimax.simulate.seeds import Seed, as_key
 from estimax.solve.status import Reason
 from estimax.types import Numbers
@@ -91,18 +93,22 @@ def estimate(task: Task, settings: Settings) -> Fit:
     """Fit, raise for one data set that cannot be used, and warn once for what is not OK."""
     settings.check(task)
     if is_traced():
-        return maximise(task, settings)
+        return _audited(task, maximise(task, settings))
     if not has_doubles():
         refuse_blurred(task)
         if settings.dtype is not None and not settings.float32:
             raise ModelError("Double precision needs JAX's 64-bit mode: set JAX_ENABLE_X64=1.")
         settings = settings._replace(dtype=None)
-    fit = maximise(task, settings)
+    fit = _audited(task, maximise(task, settings))
     if task.count is None:
         raise_for_data(task, fit.optimum)
     if fit.optimum.reason.any() or UNSUPPORTED in fit.metadata.notes:
         warn(fit.message)
     return fit
+
+
+def _audited(task: Task, fit: Fit) -> Fit:
+    return replace(fit, optimum=audited(task, fit.optimum))
 
 
 def maximise(task: Task, settings: Settings) -> Fit:
@@ -126,6 +132,10 @@ def maximise(task: Task, settings: Settings) -> Fit:
     if not is_traced():
         optimum, rules = _at_edges(task, optimum)
         notes += [f"The edge is that {listed(sorted(rules))}."] * bool(rules)
+        if task.count is None and optimum.flags.any():
+            on_bound, kinds = task.model.entries.split(optimum.flags & ON_BOUND), task.model.params
+            names = (name for name in kinds if kinds[name].at_bound and on_bound[name].any())
+            notes += [f"{name} {kinds[name].at_bound}." for name in names]
         if task.request.weighting == "sampling" and lacks_errors(optimum.cov, optimum.reason):
             notes.append(UNSUPPORTED)
     if refitted:

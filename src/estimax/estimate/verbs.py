@@ -6,6 +6,7 @@ from jax.typing import DTypeLike
 
 from estimax.environment import lenient
 from estimax.estimate.engine import Executor, Method, Settings, estimate
+from estimax.latent.marginal import Reml, for_likelihood
 from estimax.model.batches import make_task
 from estimax.model.model import Model
 from estimax.model.namespace import Values
@@ -34,8 +35,11 @@ def mle(
     batch: bool | str | Sequence[str] = False,
     by: str | Sequence[str] | None = None,
     executor: Executor = None,
+    reml: Reml = False,
 ) -> Fit:
-    """The maximum likelihood estimate, its covariance and a verdict. Priors are ignored.
+    """The maximum likelihood estimate, its covariance and a verdict.
+
+    Priors are ignored, except that a regression's random effects are integrated out.
 
     The covariance is the inverse of the observed information, minus the Hessian of the
     log-likelihood on the declared scale. `jax.jit`, `jax.vmap` and `jax.grad` accept this call.
@@ -59,6 +63,8 @@ def mle(
             sets; or the names of the batched columns, the others being shared.
         by: The column or columns of a long table whose groups are fitted separately.
         executor: To spread a batch over: one from `concurrent.futures`, or a Dask `Client`.
+        reml: Maximise the restricted likelihood, which integrates out a regression's coefficients
+            too. For a model of your own, name them, as in `reml=["a", "b"]`.
 
     Raises:
         DataError: If one data set cannot be used. In a batch that member gets `BAD_DATA`.
@@ -75,7 +81,7 @@ def mle(
         "likelihood", init, fixed, missing, frequency_weights, sampling_weights, batch, by
     )
     settings = Settings(starts, seed, method, steps, batch_size, dtype, executor)
-    return estimate(make_task(model, data, request), settings)
+    return estimate(make_task(for_likelihood(model, reml), data, request), settings)
 
 
 @lenient

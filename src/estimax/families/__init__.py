@@ -17,9 +17,9 @@ from estimax.families.counting import binned, extended
 from estimax.families.discrete import bernoulli, binomial, categorical, negative_binomial, poisson
 from estimax.families.expectation import MixtureFit, em
 from estimax.families.inflation import zero_inflated
-from estimax.families.latent import marginalize, random_effects
 from estimax.families.limits import censored, truncated
 from estimax.families.mixtures import mixture
+from estimax.families.random_effects import random_effects
 from estimax.families.regressions import (
     linear_regression,
     logistic_regression,
@@ -30,6 +30,7 @@ from estimax.families.regressions import (
 )
 from estimax.families.shapes import normalized
 from estimax.families.simultaneous import joint
+from estimax.latent.marginal import marginalize
 
 __all__ = [
     "MixtureFit",

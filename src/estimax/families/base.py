@@ -11,14 +11,12 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 
-from estimax.data import columns
 from estimax.data.layout import View
 from estimax.errors import DataError, ModelError, listed
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter
-from estimax.model.task import Request, bind, unshaped
-from estimax.simulate.simulation import sampler
+from estimax.model.priors import BuiltIn
 from estimax.types import Data
 
 type Observed = str | bool
@@ -37,20 +35,12 @@ class Centre(NamedTuple):
     convert: Callable[[Namespace], dict[str, Array]]
 
 
-class BuiltIn(NamedTuple):
-    """A prior that is part of a model's structure, as that of a random effect is."""
-
-    prior: Callable[[Namespace], Distribution]
-
-    def __call__(self, p: Namespace) -> Distribution:
-        return self.prior(p)
-
-
 class Family(Model):
     """A model that may transform its data on the host, and knows how a regression enters it."""
 
     centre: Centre | None
     _prepare: Callable[[Data], Data] | None
+    _widen: Callable[[Data], Model] | None
 
     def __init__(
         self,
@@ -58,6 +48,7 @@ class Family(Model):
         params: Mapping[str, Parameter],
         *,
         prepare: Callable[[Data], Data] | None = None,
+        widen: Callable[[Data], Model] | None = None,
         centre: Centre | None = None,
         inner: Model | None = None,
         is_unbounded: Callable[[np.ndarray], bool] | None = None,
@@ -65,9 +56,13 @@ class Family(Model):
     ) -> None:
         super().__init__(log_density, params, **options)
         vars(self).update(centre=centre, inner=inner, is_unbounded=is_unbounded, _prepare=prepare)
+        vars(self)["_widen"] = widen
 
     def prepare(self, data: Data) -> Data:
         return data if self._prepare is None else self._prepare(data)
+
+    def widened(self, data: Data) -> Model:
+        return self if self._widen is None else self._widen(data)
 
     def replace(self, **changes: Any) -> Model:
         kept = {name: part for name, part in self.prior.parts.items() if isinstance(part, BuiltIn)}
@@ -205,14 +200,3 @@ def extended_by(p: Namespace, values: Mapping[str, Array]) -> Namespace:
 def predictor_of(name: str) -> str:
     """Where a regression leaves a parameter's logit or logarithm, which keeps more digits."""
     return f"<{name}>"
-
-
-def drawn(model: Model, key: Array, p: Namespace, data: Data) -> Data:
-    """The random part of `data`, drawn afresh by a model that sits inside another."""
-    raws, request = columns.split(data), Request()
-    model.refresh()
-    layout = model.layout(raws, lambda _: False)
-    inputs = {name: jnp.asarray(raws[name], float) for name, _ in layout}
-    objective = bind(model, unshaped(model, layout, {}, request, None)[0], inputs, request)
-    found = sampler(objective, p, inputs)(key)
-    return found.get(columns.ARRAY, found)

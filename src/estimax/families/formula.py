@@ -81,7 +81,7 @@ def parse(text: str, available: Iterable[str]) -> tuple[SimpleFormula | None, Si
     if not isinstance(right, formulaic.SimpleFormula):
         raise ModelError(
             f"The formula {text!r} has several parts. Give another parameter's predictors by its "
-            'name, as in zero="x", and a random intercept as groups="column".'
+            'name, as in zero="x", and a random term in brackets, as in + (1|group).'
         )
     if left is not None and len(left) != 1:
         raise ModelError(f"The formula {text!r} must have one response to the left of ~.")

@@ -1,7 +1,7 @@
 """Regression: a family whose parameters depend on predictors."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,12 +11,10 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
-from estimax.data import pairing
 from estimax.data.levels import Labels
 from estimax.errors import DataError, ModelError, listed, unknown
 from estimax.families import continuous, discrete
 from estimax.families.base import (
-    BuiltIn,
     Kinds,
     built_on,
     changed,
@@ -36,10 +34,13 @@ from estimax.families.design import (
     design_for,
     raw_columns,
 )
-from estimax.families.formula import labels_in, raw_column
+from estimax.families.formula import labels_in
+from estimax.families.grouping import Grouping, RandomTerm, without_random_terms
+from estimax.latent.effects import is_unbounded
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
-from estimax.model.parameters import Interval, Parameter, Positive, Real, Simplex
+from estimax.model.parameters import Interval, Parameter, Real, Simplex
+from estimax.model.priors import BuiltIn
 from estimax.model.validity import allowed
 from estimax.types import Data
 
@@ -54,14 +55,9 @@ class _Linear:
     prefix: str = ""
     inverse_link: Callable[[Array], Array] | None = None
     offset: str | None = None
-    groups: str | None = None
-    levels: Labels = ()  # of the groups
+    random: tuple[RandomTerm, ...] = ()
 
-    @property
-    def codes(self) -> str:
-        return f"codes of {self.groups}"
-
-    def kinds(self, name: str, target: Parameter) -> Kinds:
+    def kinds(self, name: str, target: Parameter, observed: str) -> Kinds:
         if not isinstance(target, Interval) and not (type(target) is Simplex and not target.stack):
             raise ModelError(f"{name!r} cannot have a linear predictor. Give it a function.")
         shape, design = target.free_shape, self.design
@@ -84,13 +80,15 @@ class _Linear:
         if design.names:
             beta = Real(shape=(len(design.names), *shape))
             kinds["beta"] = changed(beta, levels=design.names, columns=classes)
-        if self.groups:
-            effect = Real(shape=(len(self.levels), *shape))
-            kinds["effect"] = changed(effect, levels=tuple(map(str, self.levels)), columns=classes)
-            kinds["effect_scale"] = Positive()
-        if not kinds:
+        if not (kinds or self.random):
             raise ModelError(f"{name!r} has neither an intercept nor a predictor.")
-        return {self.prefix + key: kind for key, kind in kinds.items()}
+
+        def unit(data: Data) -> Array | float:
+            is_response = not self.prefix and is_unbounded(target) and self.inverse_link is None
+            return jnp.std(data[observed]) / 2 if is_response else 0.5
+
+        fixed = {self.prefix + key: kind for key, kind in kinds.items()}
+        return united(fixed, *(term.kinds(shape, classes, unit) for term in self.random))
 
     def values(self, name: str, target: Parameter, p: Namespace, data: Data) -> dict[str, Array]:
         parts = [p[self.prefix + "intercept"][None]] if self.design.intercept else []
@@ -98,8 +96,7 @@ class _Linear:
             parts.append(self.design.values(data) @ p[self.prefix + "beta"])
         if self.offset:
             parts.append(data[self.offset].reshape(-1, *[1] * len(target.free_shape)))
-        if self.groups:
-            parts.append(p.effect[data[self.codes]])
+        parts += [term.values(p, data) for term in self.random]
         predictor = sum(parts[1:], parts[0])
         if self.inverse_link is not None:
             return {name: _in_range(name, target, self.inverse_link(predictor))}
@@ -110,10 +107,26 @@ class _Linear:
 
     def added(self, raws: Mapping[str, Data]) -> dict[str, Data]:
         made = self.design.added(raws)
-        if self.groups and (self.groups in raws or self.codes not in raws):
-            found = pairing.by_value(self.groups, raw_column(self.groups, raws))
-            made[self.codes] = pairing.recode(self.groups, found, self.levels)
+        for term in self.random:
+            made |= term.added(raws)
         return made
+
+    def widened(self, raws: Mapping[str, Data]) -> _Linear:
+        return replace(self, random=tuple(term.widened(raws) for term in self.random))
+
+
+def _linear(
+    predictors: Predictors,
+    data: Data,
+    taken: Sequence[str | None],
+    prefix: str = "",
+    intercept: bool = True,
+) -> _Linear:
+    random: list[RandomTerm] = []
+    if isinstance(predictors, str) and data is not None:
+        predictors, random = without_random_terms(predictors, data, prefix)
+    taken = *taken, *(name for term in random for name in term.grouping.columns)
+    return _Linear(design_for(predictors, data, intercept, taken), prefix, random=tuple(random))
 
 
 def _in_range(name: str, kind: Parameter, value: Array) -> Array:
@@ -145,8 +158,8 @@ def regression(
 
     Args:
         family: The noise, such as `ex.families.gamma()`, or any model with `observed=`.
-        predictors: A formula such as `"y ~ x + C(group)"`; a list of column names; the number of
-            columns of the matrix `data["X"]`; or a function `mean(p, data)`.
+        predictors: A formula such as `"y ~ x + C(arm) + (x|site)"`; a list of column names; the
+            number of columns of the matrix `data["X"]`; or a function `mean(p, data)`.
         data: A table from which a formula or `groups` learns its levels. It is not kept.
         params: The parameters that your functions use.
         observed: The response, if no formula names it. By default the family's, or `"y"`.
@@ -154,7 +167,7 @@ def regression(
         inverse_link: In place of the usual one, such as `jax.scipy.special.ndtr` for a probit.
         offset: A column to add to the linear predictor, such as a log exposure.
         groups: A column whose levels each get a random intercept, `effect`, with a normal prior
-            of width `effect_scale`. See `ex.marginalize`.
+            of width `effect_scale`: like `(1|column)`, but without a formula.
         **others: Predictors for the family's other parameters, as in `scale="x"`. Their
             coefficients are named like `scale_intercept` and `scale_beta`.
 
@@ -170,12 +183,13 @@ def regression(
         if groups and data is None:
             raise ModelError("groups= needs a table from which to learn the levels. Pass data too.")
         named = observed or (family.observed if isinstance(family.observed, str) else None)
-        design = design_for(predictors, data, intercept, (named, offset, groups))
+        main = _linear(predictors, data, (named, offset, groups), intercept=intercept)
+        design = main.design
         if observed and design.response not in (None, observed):
             raise ModelError(f"The formula's response is {design.response!r}. Leave observed= out.")
         observed = design.response or observed
-        levels = labels_in(pairing.by_value(groups, raw_column(groups, raws))) if groups else ()
-        main = _Linear(design, "", inverse_link, offset, groups, levels)
+        more = [RandomTerm("effect", Grouping.of((groups,), raws))] if groups else []
+        main = replace(main, inverse_link=inverse_link, offset=offset, random=(*main.random, *more))
     elif inverse_link or offset or groups or not intercept:
         raise ModelError(
             "intercept=, inverse_link=, offset= and groups= are for a linear predictor. Write "
@@ -192,7 +206,7 @@ def regression(
     rules = {
         name: rule
         if callable(rule)
-        else _Linear(design_for(rule, data, taken=(observed, offset, groups)), f"{name}_")
+        else _linear(rule, data, (observed, offset, groups), f"{name}_")
         for name, rule in others.items()
     }
     return _assemble(family, main, rules, params or {}, observed, labels)
@@ -219,7 +233,7 @@ def _assemble(
     linear = {name: rule for name, rule in rules.items() if isinstance(rule, _Linear)}
     kinds = united(
         params,
-        *(rule.kinds(name, own[name]) for name, rule in linear.items()),
+        *(rule.kinds(name, own[name], observed) for name, rule in linear.items()),
         {name: kind for name, kind in own.items() if name not in rules},
     )
 
@@ -243,11 +257,14 @@ def _assemble(
             return family.prepare(raws)
         return raws | {name: family.prepare(raws[name]) for name in raws if name == observed}
 
+    def widen(data: Data) -> Model:
+        wider = rules | {name: rule.widened(raw_columns(data)) for name, rule in linear.items()}
+        return _assemble(family, wider.pop(first), wider, params, observed, labels)
+
     if callable(family.priors) or any(name not in kinds for name in family.priors or ()):
         raise ModelError("Give the priors to the regression, with model.replace(priors=...).")
     priors = dict(family.priors or {})
-    if "effect" in kinds and isinstance(main, _Linear) and main.groups:
-        priors["effect"] = BuiltIn(lambda p: dist.Normal(0, p.effect_scale))
+    priors |= {term.name: BuiltIn(term.prior) for rule in linear.values() for term in rule.random}
     return built_on(
         family,
         distribution,
@@ -256,6 +273,7 @@ def _assemble(
         observed=observed,
         independent=family.independent if len(linear) == len(rules) else None,
         prepare=prepare,
+        widen=widen,
         centre=None,
     )
 
@@ -288,7 +306,7 @@ def multinomial_regression(
     if classes is None:
         if data is None:
             raise ModelError("Pass classes=, or a table from which to learn them.")
-        name = design_for(predictors, data).response
+        name = _linear(predictors, data, ()).design.response
         found = labels_in(column(name or options.get("observed", "y"), raw_columns(data)))
         classes = len(found) if np.array_equal(np.asarray(found), range(len(found))) else found
     return regression(discrete.categorical(classes), predictors, data, **options)

@@ -6,11 +6,11 @@ import numpy as np
 from numpyro.distributions import Distribution
 
 from estimax.errors import ModelError, listed, unknown
-from estimax.families.base import BuiltIn, Kinds, predictor_of, united
+from estimax.families.base import Kinds, predictor_of, united
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter
-from estimax.model.priors import PriorPart
+from estimax.model.priors import BuiltIn, PriorPart
 
 
 class Scopes:

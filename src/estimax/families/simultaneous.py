@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from estimax.errors import DataError, listed
-from estimax.families.base import Family, Kinds, drawn, remembered, started_on
+from estimax.families.base import Family, Kinds, remembered, started_on
 from estimax.families.scope import Scopes
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
-from estimax.simulate.simulation import can_simulate
+from estimax.simulate.simulation import can_simulate, drawn
 from estimax.types import Data
 
 

@@ -138,6 +138,8 @@ def _fitted_design(fit: Fit, params: Mapping[str, Data] | None, data: Data, n: i
 def as_fitted(task: Task, result: Fit | Posterior) -> Task:
     """New rows for a result's model, which keeps the column statistics of the fitted rows."""
     point = result.optimum.estimate if isinstance(result, Fit) else result.samples[0, 0]
+    if len(point) != task.model.entries.size:  # the model has the effects that the fit left out
+        point = np.full(task.model.entries.size, 0.5)
     held = with_fitted_statistics(task, result.source, point)
     if held is task or not (classes := class_labels(task)):
         return held

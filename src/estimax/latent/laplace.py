@@ -1,126 +1,167 @@
-"""The Laplace approximation to an integral whose variables fall into independent groups.
+"""Laplace's approximation to an integral, with exact derivatives; and an estimate of its error."""
 
-The variables are a matrix with a row for each group. The Hessian is then block diagonal, and one
-Hessian-vector product gives a column of every block at once, so the cost is linear in the groups.
-"""
-
-import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 
-from estimax.solve.linalg import SMALL_MATRIX, eliminate
+from estimax.latent.integrand import Integrand
+from estimax.latent.systems import Factor, System
 from estimax.solve.newton import choose
 
-type LogJoint = Callable[[Array], Array]
-
 _STEPS = 200
+_LEAST_DAMPING = 0.01
+_DRAWS = 8  # for the error. Its terms are many and local, so their noise averages out
 
 
 class Peak(NamedTuple):
-    at: Array
-    value: Array
-    axes: Array  # with `pivots`, the factors of each group's block of the Hessian
-    pivots: Array
-    move: Array  # Newton's step from here
-    decrement: Array
+    at: Array  # NaN if no mode was found
+    factor: Factor  # of minus the Hessian there. It carries no derivative
 
 
 class _Climb(NamedTuple):
-    here: Peak
-    length: Array  # of the next step, as a share of Newton's
+    at: Array
+    value: Array
+    move: Array
+    decrement: Array  # twice the gain that the move promises
+    length: Array  # of the next step, as a share of the move
+    damping: Array
     steps: Array
-    idle: Array  # how many steps have barely moved the point
+    is_done: Array
+    entries: Array
+    factor: Factor
 
 
-def curvature(function: LogJoint, u: Array) -> tuple[Array, Array, Array]:
-    """The value, the gradient, and each group's block of minus the Hessian."""
-
-    def column(unit: Array) -> tuple[Array, Array, Array]:
-        direction = jnp.broadcast_to(unit, u.shape)
-        (value, slope), (_, change) = jax.jvp(jax.value_and_grad(function), (u,), (direction,))
-        return value, slope, -change
-
-    return jax.vmap(column, out_axes=(None, None, -1))(jnp.eye(u.shape[1]))
-
-
-def is_coupled(function: LogJoint, u: Array, blocks: Array) -> Array:
-    """Whether the blocks fail to reproduce the Hessian's product with an irregular vector."""
-    widths = lax.rsqrt(jnp.abs(jnp.diagonal(blocks, axis1=1, axis2=2)))
-    widths = jnp.where(jnp.isfinite(widths), widths, 1)
-    probe = widths * irregular(u.shape)
-    missed = jax.jvp(jax.grad(function), (u,), (probe,))[1] + _times(blocks, probe)
-    return jnp.max(jnp.abs(missed * widths)) > jnp.finfo(u.dtype).eps ** 0.4
-
-
-def irregular(shape: tuple[int, ...]) -> Array:
+def irregular(size: int) -> Array:
     """Fixed values with no pattern that a model could share: 2.4 is about the golden angle."""
-    return jnp.cos(2.4 * jnp.arange(math.prod(shape))).reshape(shape)
+    return jnp.cos(1 + 2.4 * jnp.arange(size))
 
 
-def _times(blocks: Array, vectors: Array) -> Array:
-    return jnp.sum(blocks * vectors[:, None], axis=-1)
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def peak(system: System, function: Integrand, start: Array) -> Peak:
+    if function.is_gaussian:
+        factor = system.factor(entries := system.entries(function, start))
+        at, is_found = start + system.solve(factor, jax.grad(function)(start)), jnp.array(True)
+    else:
+        at, *_, is_found, entries, factor = _climbed(system, function, start)
+    is_found &= has_pattern(system, function, at, entries) & jnp.isfinite(factor.log_det)
+    return Peak(jnp.where(is_found, at, np.nan), factor)
 
 
-def _factored(blocks: Array) -> tuple[Array, Array]:
-    def one(block: Array) -> tuple[Array, Array]:
-        return eliminate(block, 0.0, jnp.zeros(len(block)))
-
-    if blocks.shape[1] == 1:
-        return jnp.ones_like(blocks), blocks[:, 0]
-    return jax.vmap(one)(blocks) if blocks.shape[1] <= SMALL_MATRIX else lax.map(one, blocks)
-
-
-def _solved(axes: Array, pivots: Array, slope: Array) -> Array:
-    return _times(axes, _times(axes.swapaxes(1, 2), slope) / jnp.abs(pivots))
+@peak.defjvp
+def _peak_moves(
+    system: System, primals: tuple[Integrand, Array], tangents: tuple[Integrand, Array]
+) -> tuple[Peak, Peak]:
+    """The gradient stays zero: the implicit function theorem."""
+    found = peak(system, *primals)
+    push = jax.jvp(lambda function: jax.grad(function)(found.at), primals[:1], tangents[:1])[1]
+    still = jax.tree.map(jnp.zeros_like, found.factor)
+    return found, Peak(solved(system, primals[0], found, push), still)
 
 
-def climb(function: LogJoint, start: Array) -> Peak:
-    """Newton's method with backtracking. `at` is NaN unless it converged."""
+def solved(system: System, function: Integrand, found: Peak, v: Array) -> Array:
+    """The inverse of minus the Hessian at the peak, times `v`, with derivatives in all of them."""
+    return lax.custom_linear_solve(
+        lambda v: -jax.jvp(jax.grad(function), (found.at,), (v,))[1],
+        v,
+        lambda _, v: system.solve(lax.stop_gradient(found.factor), v),
+        symmetric=True,
+    )
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def log_det(system: System, entries: Array, known: Array) -> Array:
+    """`known` is its value. Its derivative needs only the inverse on the matrix's own pattern."""
+    return known
+
+
+@log_det.defjvp
+def _log_det_moves(
+    system: System, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    slopes = system.slopes(system.factor(primals[0]))
+    return log_det(system, *primals), optax.tree.vdot(slopes, tangents[0])
+
+
+def log_integral(system: System, function: Integrand, found: Peak, entries: Array) -> Array:
+    """Of the exponential of `function`, whose matrix has these `entries` at the peak."""
+    volume = found.at.size * np.log(2 * np.pi) - log_det(system, entries, found.factor.log_det)
+    return function(found.at) + volume / 2
+
+
+def error(system: System, function: Integrand, found: Peak) -> Array:
+    """The next term of the expansion, which `log_integral` leaves out.
+
+    It contracts the third and fourth derivatives with the inverse Hessian. Pairs of fixed Gaussian
+    draws stand in for that inverse, so the result is a smooth function of the context.
+    """
+
+    def along(direction: Array, inner: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        return lambda u: jax.jvp(inner, (u,), (direction,))[1]
+
+    def one(key: Array) -> Array:
+        noise = jax.random.rademacher(key, (2, len(found.at)), found.at.dtype)
+        a, b = jax.vmap(partial(system.solve, found.factor, None))(noise)
+
+        def third(v: Array, w: Array) -> Array:
+            return along(v, along(w, jax.grad(function)))(found.at)
+
+        aa, bb, ab = jax.vmap(third)(jnp.stack([a, b, a]), jnp.stack([a, b, b]))
+        pushed = jax.vmap(partial(system.solve, found.factor))(jnp.stack([bb, ab]))
+        fourth = along(a, along(a, along(b, along(b, function))))(found.at)
+        return fourth / 8 + aa @ pushed[0] / 8 + ab @ pushed[1] / 12
+
+    return jnp.mean(lax.map(one, jax.random.split(jax.random.key(0), _DRAWS)))
+
+
+def has_pattern(system: System, function: Integrand, u: Array, entries: Array) -> Array:
+    """Whether the entries give the curvature along an irregular direction, as they do unless the
+    function couples effects that the system takes to be apart."""
+    widths = lax.rsqrt(jnp.abs(system.diagonal(entries)))
+    v = irregular(len(u)) * jnp.where(jnp.isfinite(widths), widths, 1)
+    bend = jax.jvp(lambda u: jax.jvp(function, (u,), (v,))[1], (u,), (v,))[1]
+    return jnp.abs(bend + system.quadratic(entries, v)) < len(u) * jnp.finfo(u.dtype).eps ** 0.6
+
+
+def _climbed(system: System, function: Integrand, start: Array) -> _Climb:
+    """Newton's method with backtracking, and with damping where the function is not concave."""
     eps = float(jnp.finfo(start.dtype).eps)
 
-    def advance(carry: _Climb) -> _Climb:
-        here, length, count, idle = carry
-        u = here.at + length * here.move
-        value, slope, blocks = curvature(function, u)
-        axes, pivots = _factored(blocks)
-        move = _solved(axes, pivots, slope)
-        found = Peak(u, value, axes, pivots, move, jnp.sum(move * slope))
-        rose = jnp.isfinite(found.decrement) & (value >= here.value - 256 * eps * jnp.abs(value))
-        # Rounding is in control once a step moves the point by only a few floats.
-        idle += jnp.all(jnp.abs(u - here.at) <= 64 * eps * jnp.max(jnp.abs(u))) & (count > 0)
-        return _Climb(choose(rose, found, here), jnp.where(rose, 1, length / 4), count + 1, idle)
+    def advance(last: _Climb) -> _Climb:
+        u = last.at + last.length * last.move
+        (value, slope), entries = jax.value_and_grad(function)(u), system.entries(function, u)
+        more = last.damping * (jnp.abs(system.diagonal(entries)) + eps**0.25 * jnp.abs(slope))
+        factor = system.factor(system.raised(entries, more))
+        move = system.solve(factor, slope)
+        decrement = move @ slope
+        rose = jnp.isfinite(value) & (value >= last.value - 256 * eps * jnp.abs(value))
+        rose |= jnp.isfinite(value) & (last.decrement < eps**0.4)  # too small a gain to be seen
+        is_concave = jnp.isfinite(decrement + factor.log_det)
+        # Rounding is in control once a tiny decrement no longer falls.
+        is_level = (decrement < eps**0.4) & (decrement > last.decrement / 4)
+        is_done = rose & is_concave & (last.damping == 0) & (is_level | (decrement < eps**1.1))
+        eased = jnp.where(last.damping > _LEAST_DAMPING, last.damping / 8, 0)
+        damping = jnp.where(is_concave, eased, jnp.maximum(8 * last.damping, 0.25))
+        move, decrement = choose(is_concave, (move, decrement), (jnp.zeros_like(u), np.inf))
+        kept = (*last[:4], last.length / 4, last.damping)
+        found = choose(rose, (u, value, move, decrement, 1.0, damping), kept)
+        return _Climb(*found, last.steps + 1, is_done, entries, factor)
 
-    def unfinished(carry: _Climb) -> Array:
-        here, _, count, idle = carry
-        started = jnp.isfinite(here.value) | (count == 0)
-        return started & (here.decrement > eps**0.65) & (count < _STEPS) & (idle < 2)
+    def goes_on(now: _Climb) -> Array:
+        has_begun = jnp.isfinite(now.value) | (now.steps == 0)
+        is_stuck = (now.length < eps) | (now.damping > 1 / eps)
+        return has_begun & ~now.is_done & ~is_stuck & (now.steps < _STEPS)
 
-    zeros, one = jnp.zeros_like(start), jnp.ones(())
-    axes = jnp.zeros(start.shape + start.shape[1:])
-    first = Peak(start, -np.inf * one, axes, zeros, zeros, np.inf * one)
-    peak = lax.while_loop(unfinished, advance, _Climb(first, one, *jnp.zeros(2, int))).here
-    return peak._replace(at=jnp.where(peak.decrement < eps**0.3, peak.at + peak.move, np.nan))
+    def blank() -> tuple[Array, Factor]:
+        return (entries := system.entries(function, start)), system.factor(entries)
 
-
-def log_integral(function: LogJoint, frozen: LogJoint, start: Array) -> Array:
-    """log of the integral of exp(function). `frozen` is the same function, without derivatives.
-
-    It is NaN if no mode is found, or if the groups are not independent.
-    """
-    peak = lax.stop_gradient(climb(frozen, start))
-    # Each step from the mode, with its Hessian held, makes one more derivative of the mode exact.
-    u = peak.at
-    for _ in range(3):
-        u = u + _solved(peak.axes, peak.pivots, jax.grad(function)(u))
-    value, _, blocks = curvature(function, u)
-    if u.shape[1] <= SMALL_MATRIX:
-        log_det = jnp.sum(jnp.log(_factored(blocks)[1]))
-    else:
-        log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(jnp.linalg.cholesky(blocks), 0, 1, 2)))
-    coupled = len(u) > 1 and is_coupled(frozen, *lax.stop_gradient((u, blocks)))
-    return jnp.where(coupled, np.nan, value + (u.size * math.log(2 * math.pi) - log_det) / 2)
+    zero, zeros = jnp.zeros((), start.dtype), jnp.zeros_like(start)
+    matrices = jax.tree.map(jnp.zeros_like, jax.eval_shape(blank))
+    no_steps, far = jnp.zeros((), int), zero + np.inf
+    first = _Climb(start, -far, zeros, far, zero + 1, zero, no_steps, zero > 0, *matrices)
+    return lax.while_loop(goes_on, advance, first)

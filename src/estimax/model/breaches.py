@@ -1,6 +1,7 @@
 """Names the rules on distributions' arguments that a point is about to break."""
 
 import threading
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +24,15 @@ class _Probe:
         self._found: set[str] = set()
         self._lock = threading.Lock()
 
+        def density(inputs: Inputs, x: jax.Array) -> jax.Array:
+            p = objective.at(x, inputs)
+            return jnp.sum(objective.outline(p, objective.data(inputs))) + objective.penalty(x, p)
+
         def visit(inputs: Inputs, x: jax.Array) -> jax.Array:
             # Of two opposite steps in a general direction, one crosses any edge that is this near.
             step = _HAIR * np.cos(1 + 2.4 * np.arange(len(x))) * (0.1 + jnp.abs(x))
             with checking(self._report):
-                return jax.lax.map(lambda x: objective(x, inputs), jnp.stack([x - step, x + step]))
+                return jax.lax.map(partial(density, inputs), jnp.stack([x - step, x + step]))
 
         self._kernel = jax.jit(visit)
 

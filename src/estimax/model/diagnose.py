@@ -127,6 +127,7 @@ def impossible(task: Task) -> ValueError:
     seen, whole = ever_finite(objective, inputs)
     broken = breaches(objective, inputs, objective.start(inputs))
     rules = f" At the start a rule is broken: {listed(sorted(broken))}." if broken else ""
+    rules += f" {task.model.integral.advice}" if task.model.integral else ""
     if seen.all():
         part = "prior" if whole.any() else "log-density"
         return ModelError(

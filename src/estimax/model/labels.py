@@ -61,7 +61,7 @@ def _traced(model: Model, form: Form) -> CodeUse:
         with model.running(), presented(form.layout, form.codebook, data) as view:
             if model.observed is not None:
                 is_ordinal = isinstance(unwrapped(model.log_density(p, view)), OrderedLogistic)
-            return model.terms(p, view)
+            return model.outline(p, view)
 
     data = form.abstract()
     program = Program(terms, model.entries.abstract(), data, whole=has_custom_derivative)

@@ -19,20 +19,21 @@ from estimax.environment import callers_settings, lenient, suspended
 from estimax.errors import DataError, ModelError, unknown
 from estimax.model.distributions import log_prob, unmasked
 from estimax.model.entries import Entries
+from estimax.model.integral import Integral, Plan
 from estimax.model.labels import require_every_level, suited
 from estimax.model.namespace import Namespace, Values
 from estimax.model.parameters import Parameter
 from estimax.model.priors import Prior, Priors
 from estimax.model.snapshot import Snapshot, snapshot
 from estimax.model.validity import checking
-from estimax.types import Data
+from estimax.types import Data, Sliceable
 
 type Simulator = Callable[[Array, Namespace, Data], Data]
 
 # JAX keeps the traces of a user's own `jit`, `scan` and `cond`, even if what they read has changed.
 # This context sets them apart. JAX also keeps its own for each value, so it is set only if needed.
 _STATE = jax.make_user_context(None)
-_DERIVED = ("entries", "prior", "objectives", "_memo", "_snapshot")
+_DERIVED = ("entries", "prior", "objectives", "marginals", "_memo", "_snapshot")
 
 
 class Model:
@@ -76,6 +77,7 @@ class Model:
     inner: Model | None = None  # of one plain observation, if this is built on such a model
     is_unbounded: Callable[[np.ndarray], bool] | None  # tells from the outcome that no MLE exists
     objectives: dict[Hashable, Any]  # with their compiled code, which is thus freed with the model
+    marginals: dict[Hashable, Model]  # this one with parameters integrated out, kept likewise
     _memo: dict[Hashable, Any]
     _snapshot: Snapshot | None = None
 
@@ -123,6 +125,7 @@ class Model:
             prior=Prior(kinds, priors),
             is_unbounded=None,
             objectives={},
+            marginals={},
             _memo={},
             _snapshot=None,
         )
@@ -141,8 +144,9 @@ class Model:
         form = Form(*with_labels(layout, labels), shapes)
         require_every_level(self, form, labels)
         arrays = {name: column.values for name, column in found.items()}
+        plan = self.plan(form, arrays)
         with self.running(), presented(form.layout, form.codebook, arrays) as view:
-            return jnp.sum(self.terms(self.named(params), view))
+            return jnp.sum(self.terms(self.named(params), view, plan=plan))
 
     @lenient
     def log_prior(self, params: Values) -> Array:
@@ -167,6 +171,14 @@ class Model:
         """The users' data as `log_density` wants it. A subclass may build a design matrix here."""
         return data
 
+    def widened(self, data: Data) -> Model:
+        """With effects for any groups in `data` that it lacks, if it knows its groups."""
+        return self
+
+    @property
+    def integral(self) -> Integral | None:
+        return self.log_density if isinstance(self.log_density, Integral) else None
+
     @property
     def outcome(self) -> str | None:
         """The column that the model explains, if that is known."""
@@ -174,8 +186,12 @@ class Model:
             return None if self.inner is None else self.inner.outcome
         return self.observed if isinstance(self.observed, str) else columns.ARRAY
 
-    def terms(self, p: Namespace, view: Data, key: Array | None = None) -> Array:
+    def terms(
+        self, p: Namespace, view: Data, key: Array | None = None, plan: Plan | None = None
+    ) -> Array:
         """The log-density as the user returned it, or that of the observed values."""
+        if self.integral:
+            return self.integral(p, view, plan)
         noise = [jax.random.key(0) if key is None else key] if self.stochastic else []
         # The user's JAX settings apply to their own code, but not to that of a ready-made family.
         with callers_settings() if type(self) is Model else nullcontext():
@@ -191,6 +207,13 @@ class Model:
             kind = getattr(found, "dtype", type(found).__name__)
             raise ModelError(f"The log-density must return a real JAX array, not {kind}.")
         return jnp.asarray(found, float)
+
+    def outline(self, p: Namespace, view: Data, key: Array | None = None) -> Array:
+        """What to trace in place of `terms`, to learn how the model uses its data."""
+        return self.integral.outline(p, view) if self.integral else self.terms(p, view, key)
+
+    def plan(self, form: Form, arrays: Mapping[str, Sliceable]) -> Plan | None:
+        return self.integral.plan(form, arrays) if self.integral else None
 
     def counted(self, p: Namespace, view: Data) -> Array | None:
         """Which terms are observations, if a mask leaves some out."""
@@ -225,7 +248,7 @@ class Model:
         def trace(view: Data) -> None:
             kinds = vars(self.params)
             with self.running():
-                self.terms(Namespace({name: jnp.ones(kinds[name].shape) for name in kinds}), view)
+                self.outline(Namespace({name: jnp.ones(kinds[name].shape) for name in kinds}), view)
                 for kind in kinds.values():
                     if callable(kind.init):
                         kind.init(view)
@@ -275,7 +298,7 @@ class Model:
         raise AttributeError("A Model is immutable. Make a changed copy with model.replace(...).")
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"objectives": {}, "_memo": {}, "_snapshot": None}
+        return vars(self) | {"objectives": {}, "marginals": {}, "_memo": {}, "_snapshot": None}
 
     def __repr__(self) -> str:
         size = sum(math.prod(kind.free_shape) for kind in vars(self.params).values())

@@ -27,10 +27,11 @@ from estimax.model.inspection import (
     is_smooth,
     refuse_outer_broadcast,
 )
+from estimax.model.integral import Plan
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.repair import repaired
-from estimax.model.space import Space
+from estimax.model.space import Point, Space
 from estimax.model.stamps import stamp
 from estimax.structure import codes, primitives
 from estimax.structure.indices import index_checks
@@ -55,6 +56,7 @@ class Signature(NamedTuple):
     weights: Weighting
     repair: bool = False  # whether 0 * inf is 0, and in derivatives 0 * NaN too; it costs speed
     codebook: Codebook = ()
+    plan: Plan | None = None
 
     @property
     def form(self) -> Form:
@@ -125,20 +127,24 @@ class Objective:
             [eqn for outer in moving for eqn in nested(outer, is_opaque)], programs
         )
 
-    def __call__(self, x: Array | list[Array], inputs: Inputs) -> Array:
+    def __call__(self, x: Point, inputs: Inputs) -> Array:
         """The target at the unconstrained point `x`."""
         p = self.at(x, inputs)
         return self.log_likelihood(p, inputs) + self.penalty(x, p)
 
-    def at(self, x: Array | list[Array], inputs: Inputs) -> Namespace:
+    def at(self, x: Point, inputs: Inputs) -> Namespace:
         """The parameters at an unconstrained point."""
         return self.space.constrain(x, inputs[GIVEN])
+
+    def declared(self, x: Array, inputs: Inputs) -> Array:
+        """The same, as one vector."""
+        return self.space.declared(x, inputs[GIVEN])
 
     def given(self, inputs: Inputs) -> Namespace:
         """The parameters at their given values."""
         return self.space.entries.split(inputs[GIVEN])
 
-    def penalty(self, x: Array | list[Array], p: Namespace) -> Array | float:
+    def penalty(self, x: Point, p: Namespace) -> Array | float:
         """The part of the target that does not come from the data."""
         if self.signature.target == "likelihood":
             return 0.0
@@ -253,7 +259,7 @@ class Objective:
     def with_rows(self, count: int, **changes: Any) -> Objective:
         """The same objective for data with another number of rows."""
         shapes = ((count, *s[1:]) if name in self.rows else s for name, s in self.shapes.items())
-        return self.variant(shapes=tuple(shapes), **changes)
+        return self.variant(shapes=tuple(shapes), plan=None, **changes)
 
     def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
         if key not in self._memo:
@@ -278,11 +284,15 @@ class Objective:
     ) -> Program:
         """The program from the parameters, and columns of these shapes, to the terms."""
         data = {name: jax.ShapeDtypeStruct(shape, float) for name, shape in shapes.items()}
-        return Program(self._raw_terms, self.model.entries.abstract(), data, whole=whole)
+        return Program(self.outline, self.model.entries.abstract(), data, whole=whole)
+
+    def outline(self, p: Namespace, data: Inputs) -> Array:
+        with self.viewing(data) as view:
+            return self.model.outline(p, view, data.get(KEY))
 
     def _raw_terms(self, p: Namespace, data: Inputs) -> Array:
         with self.viewing(data) as view:
-            return self.model.terms(p, view, data.get(KEY))
+            return self.model.terms(p, view, data.get(KEY), self.signature.plan)
 
     def _raw_prior(self, p: Namespace, _: Inputs) -> Array:
         constant = [name for name in p if not self.space.varies(name)]
@@ -297,7 +307,8 @@ class Objective:
 
     def _count_rows(self, program: Program) -> None:
         self.term_shape = program.shapes[program.outputs[0]]
-        self.size = max(map(math.prod, program.shapes))
+        plan = self.signature.plan
+        self.size: int = max(*map(math.prod, program.shapes), plan.work if plan else 0)
         lengths = Counter(shape[0] for shape in self.shapes.values() if shape)
         if self.term_shape:
             self.n_terms = self.term_shape[0]
@@ -312,7 +323,7 @@ class Objective:
         """Make the terms, their total and the prior functions that have every derivative."""
         every = [eqn for each in programs for eqn in each.operations()]
         self._lacks_derivatives = any(map(special.lacks_derivative, every))
-        self.notes: tuple[str, ...] = ()
+        self.notes: tuple[str, ...] = (plan.note,) if (plan := self.signature.plan) else ()
         if any(map(special.is_differenced, every)):
             self.notes += (
                 "Shape derivatives of incomplete gamma or beta functions are finite differences.",
@@ -329,7 +340,9 @@ class Objective:
         self._total: ModelFunction = total
         self._prior: ModelFunction = self.with_derivatives(self._raw_prior)
         self.is_unusual = not all(map(is_ordinary, moving)) or any(eqn.effects for eqn in every)
-        if not (self.is_unusual and self.space.size):
+        if self.model.integral:  # its own rules are meant for forward mode over reverse mode
+            self.is_unusual, self.looped, self._lacks_derivatives = True, False, False
+        if self.model.integral or not (self.is_unusual and self.space.size):
             return
         twice = not any(eqn.primitive.name == "custom_vjp_call" for eqn in moving)
         example, x = dict(self.example()), jax.ShapeDtypeStruct((self.space.size,), float)

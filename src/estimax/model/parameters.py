@@ -22,6 +22,8 @@ type Init = npt.ArrayLike | Callable[[Data], ArrayLike] | None
 type Limits = Callable[[Namespace], tuple[ArrayLike, ArrayLike]]
 type EndFlags = tuple[bool | np.ndarray, ...]
 
+SINGULAR = "is on a bound, where the covariance is singular. A simpler one would fit as well"
+
 
 class Parameter:
     """A stack, of shape `stack`, of values that each have the shape `event`."""
@@ -32,6 +34,7 @@ class Parameter:
     init: Numbers | Callable[[Data], ArrayLike] | None
     levels: tuple[str, ...] = ()  # names for the entries along the first axis
     columns: tuple[str, ...] = ()  # and along the second
+    at_bound = ""  # what it means to lie on one
 
     def __init__(self, *, init: Init = None, shape: Shape = None):
         self.init = init if init is None or callable(init) else as_numbers(init)
@@ -279,6 +282,7 @@ class Ordered(Parameter):
 
 
 class _Matrix(Parameter):
+    at_bound = SINGULAR
     _constraint: constraints.Constraint
     _offset: int  # the highest diagonal with free entries: 0 is the main one, -1 below it
 

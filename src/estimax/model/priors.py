@@ -30,6 +30,15 @@ _STRUCTURED = {
 }
 
 
+class BuiltIn(NamedTuple):
+    """A prior that is part of a model's structure, as that of a random effect is."""
+
+    prior: Callable[[Namespace], dist.Distribution]
+
+    def __call__(self, p: Namespace) -> dist.Distribution:
+        return self.prior(p)
+
+
 class _Traits(NamedTuple):
     """What holds of one prior whatever the other parameters are."""
 

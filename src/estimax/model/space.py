@@ -18,6 +18,8 @@ from estimax.model.parameters import Interval, Parameter, Simplex, as_numbers
 from estimax.solve.status import Ends
 from estimax.types import Data, Numbers
 
+type Point = Array | list[Array] | dict[str, Array]  # a vector, its scalars, or its parts by name
+
 # On the unconstrained scale: where a start on a bound is put, and how far out any start may be.
 _JUST_INSIDE, _FURTHEST_START = 5, 200
 
@@ -62,8 +64,8 @@ class Space:
     def varies(self, name: str) -> bool:
         return bool(self._free[name].any())
 
-    def constrain(self, x: Array | list[Array], given: Array) -> Namespace:
-        """The parameters at `x`, which is a vector or a list of scalars."""
+    def constrain(self, x: Point, given: Array) -> Namespace:
+        """The parameters at `x`."""
         values = dict(vars(self.entries.split(jnp.ones_like(given)))) if self._moving else {}
         # A range may move with parameters whose own ranges move, in any declared order.
         for _ in range(self._moving + 1):
@@ -77,6 +79,11 @@ class Space:
                 values[name] = value
         return Namespace(values)
 
+    def by_name(self, x: Array) -> dict[str, Array]:
+        """Apart, so that a trace shows which parameter each step reads."""
+        ends = np.cumsum([free.sum() for free in self._free.values()])
+        return dict(zip(self._free, jnp.split(x, ends[:-1]), strict=True))
+
     def declared(self, x: Array, given: Array) -> Array:
         return self.entries.join(self.constrain(x, given), jnp)
 
@@ -89,7 +96,7 @@ class Space:
     def push(self, x: Array, given: Array, direction: Array) -> Array:
         return jax.jvp(lambda x: self.declared(x, given), (x,), (direction,))[1]
 
-    def log_jacobian(self, x: Array | list[Array], p: Namespace) -> Array | float:
+    def log_jacobian(self, x: Point, p: Namespace) -> Array | float:
         total: Array | float = 0.0
         for name, kind, u in self._blocks(x):
             kind = kind.at(p)
@@ -133,19 +140,19 @@ class Space:
         named = self.entries.split(values)
         return Namespace({name: kind.complete(named[name]) for name, kind in self.kinds.items()})
 
-    def _blocks(self, x: Array | list[Array]) -> Iterator[tuple[str, Parameter, Array | None]]:
+    def _blocks(self, x: Point) -> Iterator[tuple[str, Parameter, Array | None]]:
         start = 0
         for name, kind in self.kinds.items():
             free = self._free[name]
             stop = start + int(free.sum())
             if stop == start:
                 u = None
-            elif kind.shape == () or isinstance(x, list):  # a list holds only scalar parameters
+            elif isinstance(x, list):  # of scalar parameters only
                 u = x[start]
-            elif free.all():
-                u = x[start:stop].reshape(kind.free_shape)
             else:
-                u = jnp.zeros(len(free), x.dtype).at[np.flatnonzero(free)].set(x[start:stop])
+                u = x[name] if isinstance(x, dict) else x[start:stop]
+                if not free.all():
+                    u = jnp.zeros(len(free), u.dtype).at[np.flatnonzero(free)].set(u)
                 u = u.reshape(kind.free_shape)
             yield name, kind, u
             start = stop

@@ -60,7 +60,7 @@ def _traced(model: Model, form: Form) -> Stamp:
     def draws(p: Namespace, view: Data) -> object:
         return model.simulate and model.simulate(jax.random.key(0), p, view)
 
-    likelihood = checksum(model.terms)
+    likelihood = checksum(model.outline)
     prior = checksum(lambda p, _: model.prior.log_prob(p)) if model.priors else b""
     rest = checksum(starts), checksum(draws), snapshot(callbacks)
     return Stamp(likelihood, prior, rest)

@@ -188,7 +188,8 @@ def bind(model: Model, signature: Signature, arrays: Inputs, request: Request) -
     for (name, _), shape in zip(signature.layout, shapes, strict=True):
         if 0 in shape:
             raise DataError(f"The data are empty: {columns.describe(name)} has no values.")
-    objective = objective_for(model, signature._replace(shapes=shapes, weights=request.weighting))
+    signature = signature._replace(shapes=shapes, weights=request.weighting)
+    objective = objective_for(model, signature._replace(plan=model.plan(signature.form, arrays)))
     if request.weighting:
         require_terms(objective, "Weighting")
         if tuple(arrays[WEIGHTS].shape) != (objective.n_terms,):

@@ -28,6 +28,7 @@ class Metadata:
     fixed: bytes  # a flag for each entry, as bytes so that it can be hashed
     dimensions: int
     notes: tuple[str, ...] = ()
+    restricted: tuple[str, ...] = ()  # the entries that a restricted likelihood integrates out
 
     @classmethod
     def of(cls, task: Task, *notes: str) -> Metadata:
@@ -39,7 +40,11 @@ class Metadata:
             notes += (f"The classes, from 0, are {listed(map(repr, classes), 10)}.",)
         notes += objective.notes
         target, fixed = objective.signature.target, objective.signature.fixed
-        return cls(task.model.entries, target, fixed, objective.space.size, notes)
+        entries, names = task.model.entries, getattr(task.model.integral, "restricted", ())
+        restricted = tuple(
+            label for name in names for label in entries.labels[entries.slices[name]]
+        )
+        return cls(entries, target, fixed, objective.space.size, notes, restricted)
 
     @property
     def is_fixed(self) -> np.ndarray:

@@ -215,6 +215,7 @@ class Fit(Tabular):
     def table(self) -> Table:
         is_mle = self.metadata.target == "likelihood"
         what = "Maximum likelihood" if is_mle else "Maximum a posteriori"
+        what = "Restricted maximum likelihood" if self.metadata.restricted else what
         if self._traced:
             return Table(f"{what} fit, being traced", {"parameter": self.names})
         estimate = np.asarray(self.optimum.estimate)

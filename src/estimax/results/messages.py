@@ -11,6 +11,11 @@ SUSPECT, ON_BOUND = 1, 2  # bits of an entry's flag
 
 _TEXTS = {
     Reason.SOUND: "Converged to a well-defined maximum.",
+    Reason.APPROXIMATE: (
+        "The error of the integral over the effects may move {names} by half a standard error or "
+        "more. The numbers shown are those of the approximation. Check them with ex.sample on the "
+        "model with its effects, which makes none. To accept it, use ex.marginalize with nodes=1."
+    ),
     Reason.RIDGE: (
         "The data do not determine {names}: the log-density is flat along a combination of them, "
         "so they have no standard errors. Fix one, remove a redundant term or add a prior. If "

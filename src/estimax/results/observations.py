@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from estimax.data.columns import describe
-from estimax.errors import DifferentDataError
+from estimax.errors import DifferentDataError, ModelError
 from estimax.model.objective import WEIGHTS
 from estimax.model.task import Task
 from estimax.results.fit import Fit
@@ -62,7 +62,13 @@ def require_same_data(
     one: object, other: object, check: bool = True, in_order: bool = False
 ) -> None:
     """Of fits, posteriors and results that have `observations`. Others are taken on trust."""
-    counts = [each.n_obs for each in (one, other) if isinstance(each, Fit)]
+    fits = [each for each in (one, other) if isinstance(each, Fit)]
+    if len({frozenset(each.metadata.restricted) for each in fits}) > 1:
+        raise ModelError(
+            "Restricted likelihoods can only be compared if they have the same coefficients. "
+            "Fit both without reml=."
+        )
+    counts = [each.n_obs for each in fits]
     cause = ""
     if len(counts) == 2 and not np.isclose(counts[0], counts[1], rtol=1e-12, atol=0):
         cause = f"they have {counts[0]} and {counts[1]} observations"

@@ -17,10 +17,12 @@ from estimax.model.distributions import bounds, count_trials, ends, log_prob
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import Inputs, Objective
+from estimax.model.task import Request, bind, unshaped
 from estimax.placement import on_cpu
 from estimax.simulate.quadrature import LogDensity, Panels, Rule, over_integers
 from estimax.simulate.samplers import draw
 from estimax.structure.program import Program
+from estimax.types import Data
 
 type Route = Literal["distribution", "support", "simulate"]
 type Sampler = Callable[[Array], Inputs]
@@ -214,3 +216,14 @@ def _random_columns(objective: Objective) -> set[str]:
         "simulate returned nothing random that the log-density reads. Return data in the form of "
         "its third argument: an array, or a mapping with the same column names."
     )
+
+
+def drawn(model: Model, key: Array, p: Namespace, data: Data) -> Data:
+    """The random part of `data`, drawn afresh by a model that sits inside another."""
+    raws, request = columns.split(data), Request()
+    model.refresh()
+    layout = model.layout(raws, lambda _: False)
+    inputs = {name: jnp.asarray(raws[name], float) for name, _ in layout}
+    objective = bind(model, unshaped(model, layout, {}, request, None)[0], inputs, request)
+    found = sampler(objective, p, inputs)(key)
+    return found.get(columns.ARRAY, found)

@@ -17,6 +17,7 @@ class Status(enum.IntEnum):
     NOT_CONVERGED = 4
     NO_FINITE_OPTIMUM = 5
     BAD_DATA = 6
+    APPROXIMATE = 7  # only of a fit that would otherwise be OK
 
 
 class Reason:
@@ -26,6 +27,7 @@ class Reason:
     """
 
     SOUND = 0
+    APPROXIMATE = 1  # sound, but for an integral's error. It alone has a status of another digit
     RIDGE = 10
     BOUND = 20
     EDGE = 21  # a cliff, beyond which a distribution's argument is not allowed
@@ -44,7 +46,7 @@ class Reason:
 
 
 def status_of(reason: Any) -> Any:
-    return reason // 10
+    return reason // 10 + int(Status.APPROXIMATE) * (reason == Reason.APPROXIMATE)
 
 
 def is_valid(reason: Any) -> Any:

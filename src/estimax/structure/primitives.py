@@ -13,11 +13,14 @@ ELEMENTWISE = frozenset(
 REDUCTIONS = frozenset("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or".split())
 
 # These move values about, and treat every axis alike that they neither change nor name.
-REARRANGEMENTS = frozenset(
+_MOVES = frozenset(
     """broadcast_in_dim transpose squeeze stack unstack split concatenate slice dynamic_slice
-    dynamic_update_slice rev tile pad reshape sort top_k argmax argmin cumsum cumprod cummax cummin
-    cumlogsumexp""".split()
+    dynamic_update_slice rev tile pad reshape""".split()
 )
+REARRANGEMENTS = _MOVES | frozenset(
+    "sort top_k argmax argmin cumsum cumprod cummax cummin cumlogsumexp".split()
+)
+COPIES = _MOVES | {"gather"}  # each entry of a result is one of an operand, whatever their values
 SCATTERS = frozenset("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max".split())
 INDEXING = SCATTERS | {"gather", "dynamic_slice"}
 

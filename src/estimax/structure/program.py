@@ -1,5 +1,6 @@
 """A JAX function as one flat list of steps, which can be inspected and run with changes."""
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -121,6 +122,13 @@ class Program:
         self, args: object, rule: Rule | None = None, constants: dict[int, Array] | None = None
     ) -> Any:
         """The function's result for `args`, with the steps that `rule` takes replaced."""
+        values = self.values(args, rule, constants)
+        return jax.tree.unflatten(self._result, [values[i] for i in self.outputs])
+
+    def values(
+        self, args: object, rule: Rule | None = None, constants: dict[int, Array] | None = None
+    ) -> dict[int, Array]:
+        """Every value of that run."""
         values = self.constants | (constants or {})
         values.update(zip(self.inputs, jax.tree.leaves(args), strict=True))
         for step in self.steps:
@@ -129,7 +137,20 @@ class Program:
             values.update(
                 zip(step.outputs, step.bind(operands) if found is None else found, strict=True)
             )
-        return jax.tree.unflatten(self._result, [values[i] for i in self.outputs])
+        return values
+
+    def partial(self) -> tuple[Program, list[Array]]:
+        """Runs the steps that do not depend on the inputs. Gives a program of the other steps, and
+        the values that it takes as further inputs, which include any that the caller is tracing."""
+        moving, before, after = self.downstream(self.inputs), copy.copy(self), copy.copy(self)
+        before.steps = [step for step in self.steps if moving.isdisjoint(step.inputs)]
+        after.steps = [step for step in self.steps if not moving.isdisjoint(step.inputs)]
+        known = before.values([0.0] * len(self.inputs))
+        needed = {i for step in after.steps for i in step.inputs}.union(self.outputs) - moving
+        taken = [i for i in sorted(needed) if isinstance(known[i], Array) or self.shapes[i]]
+        after.constants = {i: known[i] for i in needed.difference(taken)}
+        after.inputs = (*self.inputs, *taken)
+        return after, [jax.numpy.asarray(known[i]) for i in taken]
 
     def throughout(self, rule: Rule) -> Rule:
         """`rule`, applied to the bodies of scans too."""

@@ -21,6 +21,7 @@ from estimax.model.model import Model
 from estimax.model.objective import GIVEN, objective_for
 from estimax.model.task import Task, alone
 from estimax.parallel.kernels import kernel_for
+from estimax.parallel.members import for_one_pass
 from estimax.parallel.rows import Blocks, are_many
 from estimax.results.fit import Fit
 from estimax.results.posterior import Posterior
@@ -28,9 +29,11 @@ from estimax.results.table import Table, Tabular
 from estimax.simulate import simulation
 from estimax.simulate.seeds import Seed, as_generator, as_key
 from estimax.types import Data, Numbers
-from estimax.uncertainty import predictive
+from estimax.uncertainty import mixed, predictive
 from estimax.uncertainty.derived import check_result, pooled, two_sided
 from estimax.uncertainty.intervals import Limits, central
+
+_MOST_NUMBERS = 2**25  # in the draws of a mixed fit's effects
 
 
 class _Band(NamedTuple):
@@ -212,6 +215,22 @@ class Prediction(Tabular):
         return self._run(kernel, self._points[0], *spread, purpose="often")
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class _OfMixedFit(Prediction):
+    """Its points are draws of the effects. Means and probabilities are worked out without them."""
+
+    _fit: Fit
+
+    def _band(self, feature: predictive.Feature) -> _Band:
+        fitted, task = self._fit.task(), self._task
+        kernel = kernel_for(
+            fitted.objective, mixed.Band(task.objective, feature), for_one_pass(fitted)
+        )
+        found = kernel(fitted.inputs(), task.inputs(), self._fit.cov, two_sided(self.level))
+        value, stderr, low, high = jax.device_get(found)
+        return _Band(value, stderr, Limits(low, high))
+
+
 @lenient
 def predict(
     result: Fit | Posterior | Model,
@@ -227,8 +246,9 @@ def predict(
     """The predictive distribution: its mean, class probabilities, intervals, density and draws.
 
     Args:
-        result: A fit gives the plug-in prediction at its estimate. A posterior gives the
-            likelihood averaged over its draws. A model gives the same average over its prior.
+        result: A fit gives the plug-in prediction at its estimate, with the effects of the groups
+            that it knows; those of new groups are averaged over. A posterior gives the likelihood
+            averaged over its draws. A model gives the same average over its prior.
         data: New rows; by default those of the result. The observed column may be left out. If
             it is there, its values are scored in `log_density`.
         params: With a model, predict at these known values instead of over the prior.
@@ -268,6 +288,14 @@ def predict(
         if not result.ok:
             warn(result.message)
 
+    fit = result if isinstance(result, Fit) and _has_effects(model) else None
+    if fit is not None:
+        assert model.inner is not None
+        model, fitted = model.inner if data is None else model.inner.widened(data), fit.task()
+        most = min(count, max(_MOST_NUMBERS // model.entries.size, 100))
+        kernel = kernel_for(fitted.objective, mixed.Points(model, most), for_one_pass(fitted))
+        points, cov = np.asarray(kernel(fitted.inputs(), jax.random.fold_in(key, 2))), None
+
     def bound_to(chosen: Model) -> tuple[Task, bool]:
         if isinstance(result, Model):
             return design(chosen, params, data, n)
@@ -275,7 +303,11 @@ def predict(
             task, seen = design(chosen, params, data, n, labels=labels)
             return as_fitted(task, result), seen
         own = result.source.fetch()
-        task = alone(objective_for(chosen, own.objective.signature), own.arrays, own)
+        signature, arrays = own.objective.signature, own.arrays
+        if fit is not None:  # the joint model has other entries
+            signature = signature._replace(fixed=bytes(chosen.entries.size), plan=None)
+            arrays = arrays | {GIVEN: np.zeros(chosen.entries.size)}
+        task = alone(objective_for(chosen, signature), arrays, own)
         return (task, True) if n is None else (as_fitted(resized(task, n), result), False)
 
     predictor = simulation.predictor(model)
@@ -289,4 +321,11 @@ def predict(
         with suppress(UnknownNameError):  # but new rows need not say whether they are
             whole = bound_to(model)[0]
             scored = Kept(whole, np.inf) if whole.objective.term_shape else rows
-    return Prediction(kind, level, rows, points, cov, scored if seen else None, count, key)
+    parts = kind, level, rows, points, cov, scored if seen else None, count, key
+    return Prediction(*parts) if fit is None else _OfMixedFit(*parts, fit)
+
+
+def _has_effects(model: Model) -> bool:
+    """Whether it integrates them out of a model that can predict."""
+    joint = model.inner if model.integral else None
+    return joint is not None and simulation.predictor(joint).observed is not None

@@ -96,11 +96,11 @@ class AtOne:
         cov, multiple = spread
         errors = Linearised(value.ravel(), jacobian.T, cov).errors().reshape(value.shape)
         stderr = 0 * value + errors  # NaN where the value is not finite
-        ends = (0, 1) if self.feature is probabilities else _support(objective, inputs, point)
-        return value, stderr, *_around(value, multiple * stderr, *ends)
+        ends = range_of(self.feature, objective, inputs, point)
+        return value, stderr, *around(value, multiple * stderr, *ends)
 
 
-def _around(value: Array, half: Array, low: ArrayLike, high: ArrayLike) -> tuple[Array, Array]:
+def around(value: Array, half: Array, low: ArrayLike, high: ArrayLike) -> tuple[Array, Array]:
     """`value -+ half` to first order, by steps on the log or logit scale that stay in range."""
     down, up = 1 / (value - low), 1 / (high - value)
     stretch = half * (down + up)
@@ -111,8 +111,11 @@ def _around(value: Array, half: Array, low: ArrayLike, high: ArrayLike) -> tuple
     return jnp.maximum(value - below, low), jnp.minimum(value + above, high)
 
 
-def _support(objective: Objective, inputs: Inputs, point: Array) -> tuple[ArrayLike, ArrayLike]:
-    """Between which values the mean must lie."""
+def range_of(
+    feature: Feature, objective: Objective, inputs: Inputs, point: Array
+) -> tuple[ArrayLike, ArrayLike]:
+    if feature is probabilities:
+        return 0, 1
     if objective.model.observed is None:
         return objective.model.support or (-np.inf, np.inf)
     found = simulation.distribution(objective, objective.space.entries.split(point), inputs)

@@ -1,0 +1,108 @@
+"""Takes a traced total apart into its terms, and finds its degree as a polynomial.
+
+These are with respect to the program's first input. Tests and indices that come from it carry no
+derivative, so they count as constants.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from estimax.structure import primitives
+from estimax.structure.program import Program, Step, type_of
+
+_SUMS = frozenset({"reduce_sum", "dot_general", "scatter-add"})
+_ALWAYS_LINEAR = primitives.COPIES | frozenset(
+    """add add_any sub neg copy convert_element_type select_n reduce_sum cumsum scatter
+    scatter-add""".split()
+)
+_NEVER_TRUE = frozenset({"eq", "ne", "is_finite"})  # as NumPyro asks whether a number is real
+
+
+def varying(program: Program, sources: Iterable[int] = (0,)) -> set[int]:
+    """The values that have a derivative in the first input, or in other `sources`."""
+    found = set(sources)
+    for step in program.steps:
+        if not found.isdisjoint(step.inputs):
+            pairs = zip(step.outputs, step.eqn.outvars, strict=True)
+            found.update(i for i, var in pairs if jnp.issubdtype(type_of(var), jnp.inexact))
+    return found
+
+
+def degree(program: Program) -> float:
+    """Of the first output; infinite unless that is seen to be a polynomial."""
+    degrees: dict[int, float] = {program.inputs[0]: 1}
+    for step in program.steps:
+        each = [degrees.get(i, 0) for i in step.inputs]
+        found = math.inf
+        if not any(each) or step.name in _NEVER_TRUE:
+            found = 0
+        elif step.name in ("mul", "dot_general"):
+            found = sum(each)
+        elif step.name in ("square", "integer_pow") and step.eqn.params.get("y", 2) > 0:
+            found = each[0] * step.eqn.params.get("y", 2)
+        elif _is_linear(step, list(map(bool, each))):
+            is_real = jnp.issubdtype(type_of(step.eqn.outvars[0]), jnp.floating)
+            found = max(each) if is_real else math.inf
+        degrees.update(dict.fromkeys(step.outputs, found))
+    return degrees.get(program.outputs[0], 0)
+
+
+def terms(program: Program, args: Sequence[Array]) -> Array:
+    """A vector that adds up to the program's one output, but for a constant.
+
+    Every sum that the output is linear in is undone, so that each term reads as little as it can.
+    """
+    moving, totals = varying(program), set[int]()
+    for step in program.steps:
+        is_linear = _is_linear(step, [i in moving for i in step.inputs])
+        is_sum = step.name in _SUMS or not totals.isdisjoint(step.inputs)
+        if is_linear and is_sum and not moving.isdisjoint(step.outputs):
+            totals.update(step.outputs)
+    wanted, tail = {program.outputs[0]}, list[Step]()
+    for step in reversed(program.steps):
+        if not wanted.isdisjoint(totals.intersection(step.outputs)):
+            tail.insert(0, step)
+            wanted.update(moving.intersection(step.inputs))
+    values = program.values(args)
+
+    def total(parts: dict[int, Array]) -> Array:
+        known = values | parts
+        for step in tail:
+            known.update(zip(step.outputs, step.bind([known[i] for i in step.inputs]), strict=True))
+        return known[program.outputs[0]]
+
+    parts = {i: jnp.asarray(values[i]) for i in wanted - totals}
+    weighted = (
+        weight * jnp.where((weight == 0) & ~jnp.isfinite(parts[i]), 0, parts[i])
+        for i, weight in jax.grad(total)(parts).items()
+    )
+    return jnp.concatenate([each.ravel() for each in weighted])
+
+
+def summands(program: Program, sources: Iterable[int]) -> set[int]:
+    """The values that the output is a linear function of, going as far back as that holds."""
+    moving, wanted = varying(program, sources), {program.outputs[0]}
+    for step in reversed(program.steps):
+        is_linear = _is_linear(step, [i in moving for i in step.inputs])
+        if is_linear and not wanted.isdisjoint(step.outputs):
+            wanted = wanted.difference(step.outputs) | moving.intersection(step.inputs)
+    return wanted
+
+
+def with_plain_sums(step: Step, operands: list[Array]) -> list[Array] | None:
+    """A rule that spells out `a @ b` for vectors, whose terms would otherwise have no value."""
+    if step.name != "dot_general" or step.eqn.outvars[0].aval.shape:  # type: ignore[attr-defined]
+        return None
+    return [jnp.sum(operands[0] * operands[1])] if operands[0].ndim == 1 else None
+
+
+def _is_linear(step: Step, moves: Sequence[bool]) -> bool:
+    if step.name in ("mul", "dot_general"):
+        return sum(moves) == 1
+    if step.name in ("div", "triangular_solve"):
+        return not moves[step.name == "div"]
+    return step.name in _ALWAYS_LINEAR
