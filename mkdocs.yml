@@ -33,7 +33,9 @@ nav:
       - how-to/fit-a-regression.md
       - how-to/compose-a-likelihood.md
       - how-to/fit-a-mixture.md
-      - how-to/integrate-out-random-effects.md
+      - how-to/fit-a-mixed-model.md
+      - how-to/fit-a-state-space-model.md
+      - how-to/fit-a-spatial-field.md
       - how-to/plot-results.md
   - verdicts.md
   - The statistics:
@@ -43,6 +45,7 @@ nav:
       - statistics/posteriors.md
       - statistics/latent-variables.md
   - coming-from.md
+  - coming-from-r.md
   - reference.md
   - performance.md
   - architecture.md

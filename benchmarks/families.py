@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import statsmodels.api as sm
 from harness import heading, race, row, seconds
-from scipy import optimize, special, stats
+from scipy import optimize, stats
 from sklearn.mixture import GaussianMixture
 
 import estimax as ex
@@ -216,25 +216,7 @@ def mixtures():
         row(f"{n:,} × {d}, {k} components", first, repeat, theirs, theirs / repeat, gain)
 
 
-def herds(count):
-    rng = np.random.default_rng(0)
-    herd, x = np.repeat(np.arange(count), 4), rng.normal(size=4 * count)
-    chance = special.expit(-1 + 0.5 * x + rng.normal(0, 0.7, count)[herd])
-    data = {"herd": herd, "x": x, "y": rng.binomial(15, chance)}
-    model = ex.marginalize(fam.regression(fam.binomial(15), ["x"], data, groups="herd"), "effect")
-    return lambda: ex.mle(model, data)
-
-
-def marginalize(counts=(100, 1000, 10_000)):
-    heading(
-        "Binomial random intercepts", "Groups", "Repeat fit, ms", "Times the row above", "Status"
-    )
-    times, fits = race(*map(herds, counts), repeats=3)
-    for i, count in enumerate(counts):
-        row(f"{count:,}", 1e3 * times[i], times[i] / times[i - 1] if i else "", fits[i].status.name)
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # the Laplace fit lies on a kink, and the peers are talkative
-    for part in sys.argv[1:] or ("families", "regressions", "em", "mixtures", "marginalize"):
+    for part in sys.argv[1:] or ("families", "regressions", "em", "mixtures"):
         globals()[part]()

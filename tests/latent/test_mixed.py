@@ -94,7 +94,12 @@ def test_a_new_groups_count_has_the_lognormal_mean():
 
 @pytest.mark.slow
 def test_restricted_likelihoods():
-    fit = ex.mle(families.linear_regression("y ~ x + (1|a)", TABLE[7:]), TABLE[7:], reml=True)
+    gappy = TABLE.assign(
+        a=TABLE.a.mask(TABLE.index < 3), x=TABLE.x.mask(TABLE.index.isin(range(3, 7)))
+    )
+    fit = ex.mle(
+        families.linear_regression("y ~ x + (1|a)", gappy), gappy, reml=True, missing="drop"
+    )
     peer = smf.mixedlm("y ~ x", TABLE[7:], groups="a").fit(reml=True, gtol=1e-9)
     close([fit.log_likelihood, fit.params.scale**2], [peer.llf, peer.scale], 1e-5)
     assert "Restricted" in str(fit)

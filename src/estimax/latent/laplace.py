@@ -148,9 +148,10 @@ def _climbed(system: System, function: Integrand, start: Array) -> _Climb:
         eased = jnp.where(last.damping > _LEAST_DAMPING, last.damping / 8, 0)
         damping = jnp.where(is_concave, eased, jnp.maximum(8 * last.damping, 0.25))
         move, decrement = choose(is_concave, (move, decrement), (jnp.zeros_like(u), np.inf))
-        kept = (*last[:4], last.length / 4, last.damping)
-        found = choose(rose, (u, value, move, decrement, 1.0, damping), kept)
-        return _Climb(*found, last.steps + 1, is_done, entries, factor)
+        last = last._replace(steps=last.steps + 1, is_done=is_done)
+        taken = last._replace(at=u, value=value, move=move, decrement=decrement, damping=damping)
+        found = choose(rose, taken, last)._replace(length=jnp.where(rose, 1, last.length / 4))
+        return found._replace(entries=entries, factor=factor)
 
     def goes_on(now: _Climb) -> Array:
         has_begun = jnp.isfinite(now.value) | (now.steps == 0)

@@ -17,7 +17,7 @@ from estimax.data.layout import Layout
 from estimax.data.pairing import Codings, codings_of
 from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, listed, unknown
-from estimax.model.independence import require_independent, separable_lengths
+from estimax.model.independence import require_droppable, separable_lengths
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Values
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective, Signature
@@ -92,7 +92,7 @@ class _Builder:
             return bind(self.model, self.signature, arrays, self.request)
 
         if self.request.missing == "drop" and not (keep := complete_rows(long, list(long))).all():
-            require_independent(example(), 'missing="drop"', set(lengths.tolist()) - {0})
+            require_droppable(example(), set(lengths.tolist()) - {0})
             rows = np.arange(len(keep)) if rows is None else rows
             owner = np.repeat(np.arange(len(lengths)), lengths)[keep[rows]]
             self.dropped += len(rows) - len(owner)

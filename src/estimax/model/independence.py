@@ -37,6 +37,13 @@ def require_independent(
         )
 
 
+def require_droppable(objective: Objective, lengths: Iterable[int] | None = None) -> None:
+    """Rows that share effects cannot be resampled, but given those they can be left out."""
+    model = objective.model
+    if not (model.integral and model.inner and model.inner.independent):
+        require_independent(objective, 'missing="drop"', lengths)
+
+
 def require_terms(objective: Objective, purpose: str) -> None:
     if not objective.term_shape:
         raise ModelError(

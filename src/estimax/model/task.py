@@ -16,7 +16,7 @@ from estimax.data.layout import Layout, with_labels
 from estimax.data.pairing import Codings, codings_of
 from estimax.environment import is_traced
 from estimax.errors import DataError, ModelError, check_choice, unknown
-from estimax.model.independence import require_independent, require_terms
+from estimax.model.independence import require_droppable, require_terms
 from estimax.model.labels import suited
 from estimax.model.model import Model
 from estimax.model.namespace import Values
@@ -258,7 +258,7 @@ def one_data_set(model: Model, data: Data, request: Request, labels: Codings | N
     if request.missing == "drop" and not (complete := complete_rows(arrays, names)).all():
         if not complete.any():
             raise DataError("The data are empty once the rows with missing values are dropped.")
-        require_independent(objective, 'missing="drop"')
+        require_droppable(objective)
         kept, dropped = np.flatnonzero(complete), int(np.sum(~complete))
         arrays |= {name: np.asarray(arrays[name])[kept] for name in names}
         objective = bind(model, signature, arrays, request)

@@ -82,8 +82,8 @@ def explain(checks: Checks, labels: Sequence[str]) -> str:
         ),
         Trouble.DIVERGENCES: (
             f"{checks.divergences} transitions diverged, at a funnel or a hard edge, so the draws "
-            "may be biased. Write group effects in non-centred form, declare edges as bounds, or "
-            "raise target_accept=."
+            "may be biased. Declare edges as bounds, raise target_accept=, or write effects whose "
+            "prior is not normal in non-centred form."
         ),
         Trouble.RHAT: (
             f"R-hat reaches {np.fmax.reduce(checks.rhat):.3f} in {unmixed}, so the chains "

@@ -53,8 +53,8 @@ def statistics(
     inner = list(flow.within())
     if any(each.summaries(has_rows=False) for each in inner):
         raise ModelError(
-            "The model computes a statistic of a whole column inside a loop, a branch, a function "
-            "such as softmax or the integral of ex.marginalize, where it cannot be held at its "
+            "The model computes a statistic of a whole column inside a loop, a branch or a "
+            "function such as softmax, where it cannot be held at its "
             "value for the fitted data. Compute it beforehand, as a column or a constant."
         )
     has_rows = not flow.with_rows.isdisjoint(program.outputs)
