@@ -1,7 +1,6 @@
-"""Families beside SciPy and statsmodels, EM beside scikit-learn, and the cost of random effects.
+"""Families beside SciPy and statsmodels, and EM beside scikit-learn.
 
-Run `python benchmarks/families.py`, or name some parts: families, regressions, em, mixtures,
-marginalize.
+Run `python benchmarks/families.py`, or name some parts: families, regressions, em, mixtures.
 """
 
 import sys

@@ -41,14 +41,18 @@ def solve(task: Task, dense: bool, float32: bool) -> Solved:
         return Solved(found, refitted)
 
     def holds(solved: Solved) -> bool:
-        def claims(members: np.ndarray) -> Claim:
-            return kernels.claim(Optimum(*(array[members, None] for array in solved.optimum)))
-
         if in_blocks:
             return blocks.confirmed(task, Optimum(*(array[0] for array in solved.optimum)))
-        return confirmed(task, claims)
+        return is_confirmed(task, solved.optimum)
 
     return guarded(work, holds)
+
+
+def is_confirmed(task: Task, found: Optimum) -> bool:
+    def claims(members: np.ndarray) -> Claim:
+        return kernels.claim(Optimum(*(array[members, None] for array in found)))
+
+    return confirmed(task, claims)
 
 
 def carefully(task: Task, x: np.ndarray) -> Optimum:

@@ -30,6 +30,7 @@ from estimax.model.breaches import breaches
 from estimax.model.namespace import Values
 from estimax.model.space import assign
 from estimax.model.task import Task
+from estimax.parallel.chunks import meanwhile
 from estimax.parallel.kernels import kernel_for
 from estimax.parallel.members import map_members
 from estimax.results.context import Metadata, Source
@@ -99,12 +100,25 @@ def estimate(task: Task, settings: Settings) -> Fit:
         if settings.dtype is not None and not settings.float32:
             raise ModelError("Double precision needs JAX's 64-bit mode: set JAX_ENABLE_X64=1.")
         settings = settings._replace(dtype=None)
+    if task.model.integral and task.count is None:
+        task.objective.cached(_rehearse, lambda: meanwhile(partial(_rehearse, task)))
     fit = _audited(task, maximise(task, settings))
     if task.count is None:
         raise_for_data(task, fit.optimum)
     if fit.optimum.reason.any() or UNSUPPORTED in fit.metadata.notes:
         warn(fit.message)
     return fit
+
+
+def _rehearse(task: Task) -> None:
+    """Compiles the checks of an integral, which take nearly as long as its fit, by a run on NaN."""
+    count, size = task.model.entries.size, task.objective.space.size
+    shapes = Optimum((count,), (count, count), (count,), (), (), (), (), (size,), (size,))
+    nothing = Optimum(*(np.full(shape, np.nan) for shape in shapes))
+    nothing = nothing._replace(flags=np.zeros(count, np.int8), reason=np.zeros((), np.int32))
+    if size <= kernels.MOST_FOR_NEWTON:
+        drivers.is_confirmed(task, Optimum(*(array[None] for array in nothing)))
+        audited(task, nothing)
 
 
 def _audited(task: Task, fit: Fit) -> Fit:

@@ -67,6 +67,12 @@ def in_chunks[T](function: Callable[[int, int], T], count: int, size: int) -> It
     )
 
 
+def meanwhile(function: Callable[[], object]) -> None:
+    """Start what may as well not be done, such as compiling ahead, if there is a core for it."""
+    if worker_count() > 1 and _can_hand_over():
+        _pool().submit(inheriting(function))
+
+
 def in_order[J, T](submit: Callable[[J], Future[T]], jobs: Iterable[J], ahead: int) -> Iterator[T]:
     """The results of futures, with only `ahead` of them alive, so that memory stays bounded."""
     pending: deque[Future[T]] = deque()
