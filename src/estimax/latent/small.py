@@ -1,11 +1,14 @@
 """Algebra on stacks of dense matrices, most of which are too small for a library call to pay."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.linalg import solve_triangular
 
-_MOST_UNROLLED = 4
+_MOST_UNROLLED, _MOST_FORMED = 4, 40  # rows
 
 
 def product(a: Array, b: Array) -> Array:
@@ -23,10 +26,36 @@ def root(matrices: Array) -> Array:
     return jnp.sqrt(matrices) if matrices.shape[-1] == 1 else jnp.linalg.cholesky(matrices)
 
 
-def spread(inverses: Array, v: Array | None, noise: Array | None) -> Array:
-    """A draw from the Gaussian whose mean is `inverses` times `v`. None stands for zeros."""
-    mean = 0.0 if v is None else times(inverses, v)
-    return jnp.asarray(mean if noise is None else mean + times(root(inverses), noise))
+class Inverse(NamedTuple):
+    """Of positive definite matrices. A large one is not formed until it is needed in `full`, since
+    its Cholesky factor takes a seventh of the time."""
+
+    values: Array  # the inverses; or the matrices themselves, beside their factors
+    lower: Array | None = None
+
+    @classmethod
+    def of(cls, matrices: Array) -> tuple[Inverse, Array]:
+        """And the sum of the log-determinants."""
+        if matrices.shape[-1] <= _MOST_FORMED:
+            inverses, log_det = inverted(matrices)
+            return cls(inverses), log_det
+        return cls(matrices, lower := root(matrices)), _log_det(lower)
+
+    def full(self) -> Array:
+        return self.values if self.lower is None else inverted(self.values)[0]
+
+    def spread(self, v: Array | None, noise: Array | None) -> Array:
+        """Itself times `v`, plus a root of itself times `noise`. None stands for zeros."""
+        if self.lower is None:
+            mean = 0.0 if v is None else times(self.values, v)
+            return jnp.asarray(mean if noise is None else mean + times(root(self.values), noise))
+        half = 0.0 if v is None else solve_triangular(self.lower, v[..., None], lower=True)
+        half = half if noise is None else half + noise[..., None]
+        return solve_triangular(self.lower, half, lower=True, trans=1)[..., 0]
+
+
+def _log_det(lower: Array) -> Array:
+    return 2 * jnp.sum(jnp.log(jnp.diagonal(lower, 0, -2, -1)))
 
 
 @jax.custom_jvp
@@ -36,8 +65,8 @@ def inverted(matrices: Array) -> tuple[Array, Array]:
     if size > _MOST_UNROLLED:
         lower = root(matrices)
         eye = jnp.broadcast_to(jnp.eye(size), lower.shape)
-        half = jax.scipy.linalg.solve_triangular(lower, eye, lower=True)
-        return half.mT @ half, 2 * jnp.sum(jnp.log(jnp.diagonal(lower, 0, -2, -1)))
+        half = solve_triangular(lower, eye, lower=True)
+        return half.mT @ half, _log_det(lower)
     log_det = jnp.zeros(())
     for k, is_own in enumerate(np.eye(size, dtype=bool)):  # Gauss-Jordan's sweeps
         pivot = matrices[..., k, k, None]

@@ -10,7 +10,7 @@ from jax import Array, lax
 from scipy import sparse
 
 from estimax.latent import ordering
-from estimax.latent.small import inverted, product, spread, times
+from estimax.latent.small import Inverse, product, times
 from estimax.latent.systems import Factor, Function
 from estimax.types import Numbers
 
@@ -28,7 +28,7 @@ class _Step(NamedTuple):
 
 
 class _Eliminated(NamedTuple):
-    inverse: Array  # of a block's own entries
+    inverse: Inverse  # of a block's own entries
     weights: Array  # its cross entries times that
 
 
@@ -88,9 +88,9 @@ class Sparse:
         def eliminate(
             entries: Array, step: _Step, _: None
         ) -> tuple[Array, tuple[Array, _Eliminated]]:
-            inverse, log_det = inverted(_take(entries, step.own))
+            inverse, log_det = Inverse.of(_take(entries, step.own))
             cross = _take(entries, step.cross)
-            weights = product(cross, inverse)
+            weights = product(cross, inverse.full())
             lower = (slice(None), *np.tril_indices(cross.shape[1]))
             entries = _add(entries, step.outer[lower], -product(weights, cross.mT)[lower])
             return entries, (log_det, _Eliminated(inverse, weights))
@@ -108,7 +108,7 @@ class Sparse:
             x: Array, step: _Step, given: tuple[_Eliminated, Array | None]
         ) -> tuple[Array, None]:
             (inverse, weights), own = given
-            found = spread(inverse, own, None if noise is None else _take(noise, step.pivots))
+            found = inverse.spread(own, None if noise is None else _take(noise, step.pivots))
             return _add(x, step.pivots, found - times(weights.mT, _take(x, step.neighbours))), None
 
         v, noise = jax.tree.map(lambda each: jnp.append(each, 0), (v, noise))
@@ -124,7 +124,7 @@ class Sparse:
         def extend(found: Array, step: _Step, part: _Eliminated) -> tuple[Array, None]:
             outer = _take(found, step.outer) * (1 + jnp.eye(step.outer.shape[1])) / 2
             cross = -product(outer, part.weights)
-            own = part.inverse - product(part.weights.mT, cross)
+            own = part.inverse.full() - product(part.weights.mT, cross)
             places = jnp.concatenate([step.own, step.cross], axis=1)
             return _add(found, places, jnp.concatenate([own, 2 * cross], axis=1)), None
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from estimax.latent.small import inverted, root, spread, times
+from estimax.latent.small import Inverse, inverted, root, times
 
 type Entries = Any  # arrays, in a system's own layout
 
@@ -95,14 +95,14 @@ class Blocks:
         return jnp.sum(self.by_group(v) * times(entries, self.by_group(v)))
 
     def factor(self, entries: Array) -> Factor:
-        return Factor(*inverted(entries)[::-1])
+        return Factor(*Inverse.of(entries)[::-1])
 
     def solve(self, factor: Factor, v: Array | None, noise: Array | None = None) -> Array:
         rows = jax.tree.map(self.by_group, (v, noise))
-        return self.flat(spread(factor.parts, *rows))
+        return self.flat(factor.parts.spread(*rows))
 
     def slopes(self, factor: Factor) -> Array:
-        return jnp.asarray(factor.parts)
+        return factor.parts.full()
 
     def covariances(self, factor: Factor, rows: np.ndarray, columns: np.ndarray) -> Array:
         group, column = self.places()
@@ -156,7 +156,9 @@ class Bordered:
     def solve(self, factor: Factor, v: Array | None, noise: Array | None = None) -> Array:
         inner, weights, inverse = factor.parts
         heads, rests = (jax.tree.map(lambda a, i=i: self._split(a)[i], (v, noise)) for i in (0, 1))
-        rest = spread(inverse, None if v is None else rests[0] - weights @ heads[0], rests[1])
+        rest = Inverse(inverse).spread(
+            None if v is None else rests[0] - weights @ heads[0], rests[1]
+        )
         return jnp.append(self.inner.solve(inner, *heads) - rest @ weights, rest)
 
     def slopes(self, factor: Factor) -> Entries:
