@@ -69,3 +69,15 @@ def test_the_draws_are_exact_where_laplace_is_far_off():
         0,
         0.15,
     )
+
+
+@pytest.mark.slow
+def test_effects_with_two_modes_are_still_noticed():
+    model = ex.Model(
+        lambda p, y: dist.Normal(p.u**2, 0.3),
+        {"u": ex.Real(shape=6), "s": ex.Positive()},
+        priors={"u": lambda p: dist.Normal(0.2, p.s), "s": dist.HalfNormal(3)},
+        observed=True,
+    )
+    with pytest.warns(ex.FitWarning):
+        assert not ex.sample(model, [4.0, 3.5, 5, 4.2, 3, 6]).ok

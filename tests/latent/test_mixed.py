@@ -1,5 +1,7 @@
 """Formulas with random terms, against Gaussian and lognormal closed forms."""
 
+import pickle
+
 import jax
 import numpy as np
 import pandas as pd
@@ -85,6 +87,15 @@ def test_a_new_groups_count_has_the_lognormal_mean():
     mean = np.exp(fit.params.intercept + fit.params.beta[0] + fit.params.a_scale**2 / 2)
     slopes = mean * np.array([1, 1, fit.params.a_scale])
     close([found.mean[0], found.stderr[0]], [mean, np.sqrt(slopes @ fit.cov @ slopes)])
+
+    joint, stored = (
+        families.poisson_regression("n ~ x + (1|a)", TABLE),
+        pickle.loads(pickle.dumps(fit)),
+    )
+    close(
+        families.random_effects(stored, model=joint, data=TABLE).modes.a,
+        families.random_effects(fit).modes.a,
+    )
 
     other = TABLE.sample(frac=1, random_state=0)
     with compilations() as seen:

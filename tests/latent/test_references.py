@@ -4,7 +4,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from latent_models import BUILDERS, series
-from support import close, flagged
+from support import NORMAL, close, flagged
 
 import estimax as ex
 from estimax import families
@@ -122,3 +122,58 @@ def test_effects_with_no_mode_are_named():
     endless = model.replace(log_density=lambda p, y: (p.h * y).sum() - p.s)
     with pytest.raises(ValueError, match="no mode"):
         ex.mle(ex.marginalize(endless, "h"), y)
+
+
+def test_the_error_is_flagged_inside_another_model_and_in_a_posterior():
+    table = {"y": [0, 0] * 165 + [0, 1] * 75 + [1, 1] * 60, "g": np.arange(600) // 2}
+    rough = ex.marginalize(
+        ex.Model(
+            lambda p, d: dist.Bernoulli(logits=p.a + p.u[d.g] + 1e-3 * p.v),
+            {"a": ex.Real(), "s": ex.Positive(), "u": ex.Real(shape=300), "v": ex.Real()},
+            priors={
+                "u": lambda p: dist.Normal(0, p.s),
+                "v": dist.Normal(),
+                "s": dist.HalfNormal(5),
+            },
+            observed="y",
+        ),
+        ["u", "v"],
+    )
+    both = ex.joint({"pairs": rough, "other": NORMAL})
+    flagged(ex.Status.APPROXIMATE, both, {"pairs": table, "other": np.array([1.0, 2, 4])})
+    with pytest.warns(ex.FitWarning, match="APPROXIMATE"):
+        assert not ex.laplace(rough, table).ok
+
+
+def in_groups(mean, prior, **kinds):
+    kinds |= {"s": ex.Positive(), "u": ex.Real(shape=100)}
+    model = ex.Model(
+        lambda p, y: dist.Normal(mean(p)[:, None], p.s), kinds, priors={"u": prior}, observed=True
+    )
+    return ex.marginalize(model, "u")
+
+
+NOISE = np.random.default_rng(0).normal(size=(100, 2))
+SIDES = np.where(np.arange(100) % 2, 1.0, -1.0)[:, None]
+
+
+def test_a_second_mode_of_the_effects_is_flagged():
+    def two_classes(p):
+        return dist.MixtureSameFamily(
+            dist.Categorical(np.ones(2) / 2), dist.Normal(p.a * np.array([-1, 1]), 0.1)
+        )
+
+    with pytest.warns(ex.FitWarning):
+        assert not ex.mle(in_groups(lambda p: p.u, two_classes, a=ex.Positive()), SIDES + NOISE).ok
+
+
+def test_a_jump_in_the_effects_is_not_ok():
+    stepped = in_groups(lambda p: p.mu + 2.0 * (p.u > 0), dist.Normal(), mu=ex.Real())
+    with pytest.warns(ex.FitWarning):
+        assert not ex.mle(stepped, 1 + SIDES + NOISE).ok
+
+
+def test_a_kink_in_the_likelihood_is_named():
+    table = {"y": (SIDES + NOISE).ravel(), "g": np.arange(200) % 20}
+    with pytest.raises(ex.ModelError, match="on a kink"):
+        ex.mle(families.regression(families.laplace(), "y ~ (1|g)", table), table)

@@ -20,7 +20,7 @@ from jax import Array
 from estimax.bayes.metric import root_of
 from estimax.bayes.modes import MOST_DENSE, Modes, heaviest, laplace_modes
 from estimax.errors import ModelError
-from estimax.latent import laplace
+from estimax.latent import checks, laplace
 from estimax.latent.effects import Effects
 from estimax.latent.integrand import Integrand
 from estimax.latent.plan import Options, Plan, Planner
@@ -109,10 +109,10 @@ def standardised(task: Task, stay: bool) -> tuple[Task, Modes] | None:
     if not (is_alive.any() and np.isfinite(log_mass[is_alive]).all()):
         return None
     root = root_of(np.where(is_alive[:, None, None], cov, np.eye(cov.shape[-1])))
-    line, is_concave = each_member(
+    line, suits = each_member(
         integrated, _line, (centre, root), most=16, purpose=for_one_pass(task)
     )
-    if not is_concave[is_alive].all():
+    if not suits[is_alive].all():
         return None
 
     def moved(part: Part) -> Part:
@@ -145,7 +145,7 @@ def _integrated(task: Task) -> Task | None:
 
 
 def _line(objective: Objective, inputs: Inputs, x: Array, root: Array) -> tuple[Inputs, Array]:
-    """And whether the curvature stays positive along it, as the map needs."""
+    """And whether the map suits: the effects have one mode, and their curvature stays positive."""
     assert isinstance(objective, _Integrated)
     is_effect, plain, names = objective.is_effect, objective.plain, objective.names
 
@@ -161,7 +161,8 @@ def _line(objective: Objective, inputs: Inputs, x: Array, root: Array) -> tuple[
     slopes, centre = jax.jacfwd(whole, has_aux=True)(x)
     axes = slopes @ root
     tried = jax.lax.map(is_concave, centre + _FAR * jnp.vstack([axes.T, -axes.T]))
-    return {_CENTRE: centre, _AXES: axes}, jnp.all(tried) & jnp.all(jnp.isfinite(axes))
+    has_others = checks.has_other_modes(objective.plan.system, *objective.peak(x, inputs))
+    return {_CENTRE: centre, _AXES: axes}, jnp.all(tried) & jnp.isfinite(axes).all() & ~has_others
 
 
 def _recast[T: _Recast](kind: type[T], plain: Objective, names: tuple[str, ...], plan: Plan) -> T:

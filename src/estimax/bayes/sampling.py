@@ -15,6 +15,7 @@ from estimax.bayes.warmup import Chains, Controls
 from estimax.data.arrays import padded
 from estimax.environment import is_traced, lenient
 from estimax.errors import ModelError, check_count, warn
+from estimax.estimate import audit
 from estimax.model.batches import make_task
 from estimax.model.model import Model
 from estimax.model.objective import Objective, loaded
@@ -139,12 +140,22 @@ def conclude(task: Task, samples: np.ndarray, stats: Any, checks: Checks, method
     checks = checks._replace(
         trouble=checks.trouble | np.bitwise_or.reduce(flags, axis=1), unreached=flags
     )
+    if audit.needs_audit(task):
+        checks.trouble[:] |= Trouble.APPROXIMATE * _is_biased(task, samples)
     if task.count is None:
         samples, stats, checks = jax.tree.map(lambda array: array[0], (samples, stats, checks))
     posterior = Posterior(samples, stats, checks, method, Metadata.of(task), Source.of(task))
     if np.any(checks.trouble):
         warn(posterior.message)
     return posterior
+
+
+def _is_biased(task: Task, samples: np.ndarray) -> np.ndarray:
+    pooled = samples.reshape(len(samples), -1, samples.shape[-1])
+    mean = pooled.mean(axis=1)
+    cov = (pooled - mean[:, None]).mT @ (pooled - mean[:, None]) / pooled.shape[1]
+    found = audit.moved(task, *((mean, cov) if task.count else (mean[0], cov[0])))
+    return np.any(found, axis=-1) & np.isfinite(mean).all(axis=1)
 
 
 def _modes_while_compiling(task: Task, controls: Controls) -> Modes:

@@ -106,6 +106,9 @@ def _hard(task: Task, found: Optimum) -> np.ndarray:
         and found.reason[0] == Reason.UNDECIDED
         and not np.isfinite(found.value[0])
     )
-    if is_suspect and not ever_finite(task.objective, task.arrays)[0].all():
+    # Nor is an integral whose peak cannot be found worth a search, in which each value is slow.
+    if is_suspect and (
+        task.model.integral or not ever_finite(task.objective, task.arrays)[0].all()
+    ):
         found.reason[0] = Reason.IMPOSSIBLE
     return np.flatnonzero(found.reason == Reason.UNDECIDED)

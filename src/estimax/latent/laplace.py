@@ -1,6 +1,5 @@
-"""Laplace's approximation to an integral, with exact derivatives; and an estimate of its error."""
+"""Laplace's approximation to an integral, with exact derivatives."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ from estimax.solve.newton import choose
 
 _STEPS = 200
 _LEAST_DAMPING = 0.01
-_DRAWS = 8  # for the error. Its terms are many and local, so their noise averages out
 
 
 class Peak(NamedTuple):
@@ -92,31 +90,6 @@ def log_integral(system: System, function: Integrand, found: Peak, entries: Arra
     """Of the exponential of `function`, whose matrix has these `entries` at the peak."""
     volume = found.at.size * np.log(2 * np.pi) - log_det(system, entries, found.factor.log_det)
     return function(found.at) + volume / 2
-
-
-def error(system: System, function: Integrand, found: Peak) -> Array:
-    """The next term of the expansion, which `log_integral` leaves out.
-
-    It contracts the third and fourth derivatives with the inverse Hessian. Pairs of fixed Gaussian
-    draws stand in for that inverse, so the result is a smooth function of the context.
-    """
-
-    def along(direction: Array, inner: Callable[[Array], Array]) -> Callable[[Array], Array]:
-        return lambda u: jax.jvp(inner, (u,), (direction,))[1]
-
-    def one(key: Array) -> Array:
-        noise = jax.random.rademacher(key, (2, len(found.at)), found.at.dtype)
-        a, b = jax.vmap(partial(system.solve, found.factor, None))(noise)
-
-        def third(v: Array, w: Array) -> Array:
-            return along(v, along(w, jax.grad(function)))(found.at)
-
-        aa, bb, ab = jax.vmap(third)(jnp.stack([a, b, a]), jnp.stack([a, b, b]))
-        pushed = jax.vmap(partial(system.solve, found.factor))(jnp.stack([bb, ab]))
-        fourth = along(a, along(a, along(b, along(b, function))))(found.at)
-        return fourth / 8 + aa @ pushed[0] / 8 + ab @ pushed[1] / 12
-
-    return jnp.mean(lax.map(one, jax.random.split(jax.random.key(0), _DRAWS)))
 
 
 def has_pattern(system: System, function: Integrand, u: Array, entries: Array) -> Array:

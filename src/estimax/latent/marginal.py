@@ -31,11 +31,6 @@ type Reml = bool | str | Sequence[str]
 class Integral(integral.Integral):
     """Over the `effects`, and after them over any `restricted` coefficients."""
 
-    advice = (
-        "The effects may also have no mode, or a kink such as jnp.abs makes; or, inside a batch or "
-        "jit, they may be coupled in a way that the first data did not show."
-    )
-
     def __init__(self, effects: Effects, options: Options, restricted: Sequence[str] = ()):
         self.effects, self.options, self.restricted = effects, options, tuple(restricted)
         shapes = dict(effects.model.entries.shapes)
@@ -46,9 +41,14 @@ class Integral(integral.Integral):
         return self.effects.model, self.effects.names, self.options, self.restricted
 
     def __call__(self, p: Namespace, data: Data, plan: integral.Plan | None = None) -> Array:
+        if (question := integral.ASKED.value) == "nothing":
+            return jnp.zeros(())
         function, start = self.integrand(p, data)
         plan = plan if isinstance(plan, Plan) else self._traced_plan(function, start)
         found = laplace.peak(plan.system, function, start)
+        if question is not None:
+            answer = plan.error if question == "error" else plan.doubt
+            return answer(function, found) if plan.is_audited else jnp.zeros(())
         value = plan.log_integral(function, found)
         if not self.restricted:
             return value
@@ -62,11 +62,6 @@ class Integral(integral.Integral):
 
     def outline(self, p: Namespace, data: Data) -> Array:
         return self.effects.log_joint(self.effects.start(p, data), p, data)
-
-    def error(self, p: Namespace, data: Data, plan: integral.Plan) -> Array:
-        assert isinstance(plan, Plan)
-        function, start = self.integrand(p, data)
-        return plan.error(function, laplace.peak(plan.system, function, start))
 
     def integrand(self, p: Namespace, data: Data) -> tuple[Integrand, Array]:
         """And where to start looking for its peak."""

@@ -11,11 +11,11 @@ from scipy import sparse
 from xxhash import xxh3_128
 
 from estimax.errors import ModelError
-from estimax.latent import laplace, ordering
+from estimax.latent import checks, laplace, ordering
 from estimax.latent.integrand import Integrand
 from estimax.latent.quadrature import MOST_NODES, Rules
 from estimax.latent.sparse import Sparse
-from estimax.latent.systems import Blocks, Bordered, System
+from estimax.latent.systems import MOST_COLOURS, Blocks, Bordered, System
 from estimax.structure import links
 from estimax.structure.program import Program
 from estimax.types import Numbers
@@ -26,7 +26,7 @@ type Setup = Callable[[Sequence[Array]], tuple[Integrand, Array]]  # gives the s
 _MOST_DENSE = 3000  # effects; the derivatives of a larger Hessian would not fit in memory
 _MOST_IN_A_BLOCK = 8  # beyond this a group's own sparsity is worth finding
 _MOST_FOR_QUADRATURE = 3  # effects in a group, unless the nodes are given
-_MOST_COLOURS = 24
+_WITHIN_ANY_RULE = 3  # standard deviations, in which quadrature would notice another mode
 _MOST_LINKS = 2 * 10**7
 _REMEMBERED = 4  # plans for one shape of data
 
@@ -65,8 +65,14 @@ class Plan:
     def error(self, function: Integrand, found: laplace.Peak) -> Array:
         """An estimate of what `log_integral` misses."""
         if self.rules is None:
-            return laplace.error(self.system, function, found)
+            return checks.error(self.system, function, found)
         return self.rules.correction(function, found.at, self.system.entries(function, found.at))[1]
+
+    def doubt(self, function: Integrand, found: laplace.Peak) -> Array:
+        """1 if there is more to the function than its shape near the peak shows."""
+        seen = _WITHIN_ANY_RULE if self.rules else 0
+        has_others = checks.has_other_modes(self.system, function, found, seen)
+        return 1.0 * (has_others | checks.has_jumps(self.system, function, found))
 
 
 class Planner:
@@ -153,10 +159,10 @@ class Planner:
         return self._groups.width <= _MOST_DENSE and bool(jax.jit(holds)(tried))
 
     def _sparse(self, reads: sparse.csr_array) -> Plan | None:
-        if np.diff(reads.indptr).max() > _MOST_COLOURS:
+        if np.diff(reads.indptr).max() > MOST_COLOURS:
             return None
         pattern = sparse.csr_array(reads.T @ reads + sparse.eye_array(self._size, dtype=bool))
-        if (colours := ordering.colours(pattern)).max() >= _MOST_COLOURS:
+        if (colours := ordering.colours(pattern)).max() >= MOST_COLOURS:
             return None
         ordering.require_room(reads.shape[0] * (colours.max() + 1) ** 2 / 2)
         system = Sparse(reads, pattern, colours)

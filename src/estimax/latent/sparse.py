@@ -55,7 +55,7 @@ class Sparse:
         terms, effects = reads.nonzero()
         by_colour[colours[effects], terms] = effects
         is_read = by_colour < size
-        self._colours = colours.astype(np.int8)
+        self.colours = colours.astype(np.int8)
         self._pairs = np.array(np.nonzero(np.tril(is_read @ is_read.T)), np.int8)
         first, second = by_colour[self._pairs]
         self._sources = _indices(np.flatnonzero((first < size) & (second < size)))
@@ -63,7 +63,7 @@ class Sparse:
         self.work = first.size + sum(each.outer.size + each.own.size for each in self._stages)
 
     def entries(self, function: Function, u: Array) -> Array:
-        colours, sources, targets = _opaque((self._colours, self._sources, self._targets))
+        colours, sources, targets = _opaque((self.colours, self._sources, self._targets))
 
         def bend(first: Array, second: Array) -> Array:
             def slope(u: Array) -> Array:

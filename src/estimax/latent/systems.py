@@ -13,6 +13,8 @@ from estimax.latent.small import Inverse, inverted, root, times
 
 type Entries = Any  # arrays, in a system's own layout
 
+MOST_COLOURS = 24
+
 
 class Function(Protocol):
     def __call__(self, u: Array, /) -> Array: ...
@@ -27,6 +29,10 @@ class Factor(NamedTuple):
 
 class System(Protocol):
     """Holds the pattern of a matrix, whose `entries` have its own layout."""
+
+    @property
+    def colours(self) -> np.ndarray:
+        """Effects of one colour share no term. Those that would need too many have -1."""
 
     def entries(self, function: Function, u: Array) -> Entries: ...
 
@@ -63,6 +69,10 @@ class Blocks:
     @property
     def width(self) -> int:
         return sum(self.widths)
+
+    @property
+    def colours(self) -> np.ndarray:
+        return np.where((columns := self.places()[1]) < MOST_COLOURS, columns, -1)
 
     def by_group(self, u: Array) -> Array:
         pieces = jnp.split(u, self.groups * np.cumsum(self.widths)[:-1])
@@ -129,6 +139,10 @@ class Bordered:
 
     inner: System
     count: int
+
+    @property
+    def colours(self) -> np.ndarray:
+        return np.pad(self.inner.colours, (0, self.count), constant_values=-1)
 
     def entries(self, function: Function, u: Array) -> Entries:
         units = jnp.eye(self.count, len(u), len(u) - self.count)

@@ -124,10 +124,16 @@ def impossible(task: Task) -> ValueError:
     objective, numbering = task.objective, task.kept
     inputs = {name: np.asarray(values, float) for name, values in task.arrays.items()}
     show_nan(objective, inputs, objective.start(inputs))
+    start = objective.at(objective.start(inputs), inputs)
+    if task.model.integral and jax.jit(objective.outline)(start, objective.data(inputs)) > -np.inf:
+        return ModelError(
+            "The effects have no mode at the start, or have it on a kink, such as jnp.abs or "
+            "jnp.maximum makes. They need a density that is smooth and falls away on all sides. If "
+            "they have one, pass another init=. If not, use ex.sample on the model with them."
+        )
     seen, whole = ever_finite(objective, inputs)
     broken = breaches(objective, inputs, objective.start(inputs))
     rules = f" At the start a rule is broken: {listed(sorted(broken))}." if broken else ""
-    rules += f" {task.model.integral.advice}" if task.model.integral else ""
     if seen.all():
         part = "prior" if whole.any() else "log-density"
         return ModelError(

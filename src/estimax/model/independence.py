@@ -28,6 +28,7 @@ def is_independent(objective: Objective, lengths: Iterable[int] | None = None) -
 def require_independent(
     objective: Objective, purpose: str, lengths: Iterable[int] | None = None
 ) -> None:
+    _refuse_integral(objective, purpose)
     if not is_independent(objective, lengths):
         raise ModelError(
             f"{purpose} needs each term to depend on its own row alone, and that cannot be shown "
@@ -45,10 +46,19 @@ def require_droppable(objective: Objective, lengths: Iterable[int] | None = None
 
 
 def require_terms(objective: Objective, purpose: str) -> None:
+    _refuse_integral(objective, purpose)
     if not objective.term_shape:
         raise ModelError(
             f"{purpose} needs one term for each observation, but the log-density returns a total. "
             "Return the terms without summing them."
+        )
+
+
+def _refuse_integral(objective: Objective, purpose: str) -> None:
+    if objective.model.integral and not objective.model.independent:
+        raise ModelError(
+            f"{purpose} needs one term for each observation, but rows that share random effects "
+            'make one total. For errors, use ex.bootstrap with kind="parametric".'
         )
 
 

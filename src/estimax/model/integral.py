@@ -2,13 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Literal, Protocol
 
+import jax
 from jax import Array
 
 from estimax.data.layout import Form
 from estimax.model.namespace import Namespace
 from estimax.types import Data, Sliceable
+
+type Question = Literal["error", "doubt", "nothing"]
+ASKED = jax.make_user_context(None)
+"""While it holds a `Question`, every integral gives the answer in place of its value: an estimate
+of its error; 1 if that estimate cannot be trusted, and otherwise 0; or just 0."""
 
 
 class Plan(Protocol):
@@ -28,7 +34,6 @@ class Plan(Protocol):
 
 class Integral(ABC):
     restricted: tuple[str, ...]  # the coefficients that a restricted likelihood integrates out too
-    advice: str  # for when it has no finite value
 
     @abstractmethod
     def __call__(self, p: Namespace, data: Data, plan: Plan | None = None) -> Array: ...
@@ -39,7 +44,3 @@ class Integral(ABC):
 
     @abstractmethod
     def plan(self, form: Form, arrays: Mapping[str, Sliceable]) -> Plan: ...
-
-    @abstractmethod
-    def error(self, p: Namespace, data: Data, plan: Plan) -> Array:
-        """An estimate of the true value less the one that is computed."""

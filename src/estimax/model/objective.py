@@ -35,7 +35,7 @@ from estimax.model.space import Point, Space
 from estimax.model.stamps import stamp
 from estimax.structure import codes, primitives
 from estimax.structure.indices import index_checks
-from estimax.structure.program import Program, nested
+from estimax.structure.program import Program, library_name, nested
 
 type Inputs = dict[str, Any]
 """Everything that is not compiled in: float columns by name, and the entries below."""
@@ -84,6 +84,7 @@ class Objective:
     rows: The names of the columns that have one value for each row.
     kinked: Whether the target could have a kink or a cliff; `cornered`, whether it probably has.
     steep: Whether its slopes could be 0 * inf where its value is finite.
+    is_approximate: Whether it holds an integral whose error is to be estimated.
     is_unusual: Whether it has steps that JAX may not differentiate in every way.
     limits: The columns of rows that may hold infinities.
     notes: What a result should say about how its derivatives were taken.
@@ -122,6 +123,9 @@ class Objective:
             bool(names & primitives.KINKS),
             bool(names & primitives.CORNERS),
         )
+        # An integral inside another model has no plan here, but shows by the search for its peak.
+        is_nested = any(library_name(eqn) == "peak" for eqn in program.operations())
+        self.is_approximate = signature.plan.is_audited if signature.plan else is_nested
         self.steep, self.looped = bool(names & primitives.STEEP), "scan" in names
         self._prepare_derivatives(
             [eqn for outer in moving for eqn in nested(outer, is_opaque)], programs

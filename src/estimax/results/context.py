@@ -9,6 +9,7 @@ import numpy as np
 from estimax.data.layout import Form
 from estimax.data.pairing import Codings
 from estimax.errors import ModelError, listed
+from estimax.latent.marginal import for_likelihood
 from estimax.model.batches import make_task
 from estimax.model.entries import Entries
 from estimax.model.kept import Kept
@@ -113,6 +114,9 @@ class Source:
     def model_for(self, metadata: Metadata, model: Model | None) -> Model:
         model = self.the_model(model)
         check_model(model)
+        if model.entries != metadata.entries or (metadata.restricted and not model.integral):
+            names = {metadata.entries.locate(label)[0] for label in metadata.restricted}
+            model = for_likelihood(model, list(names))  # as `ex.mle` took it
         if model.entries != metadata.entries:
             raise ModelError(
                 f"This model's parameters ({listed(model.entries.labels)}) are not those of the "

@@ -13,7 +13,8 @@ _TEXTS = {
     Reason.SOUND: "Converged to a well-defined maximum.",
     Reason.APPROXIMATE: (
         "The error of the integral over the effects may move {names} by half a standard error or "
-        "more. The numbers shown are those of the approximation. Check them with ex.sample on the "
+        "more, or the effects have a jump or another mode. The numbers shown are those of the "
+        "approximation. Check them with ex.sample on the "
         "model with its effects, which makes none. To accept it, use ex.marginalize with nodes=1."
     ),
     Reason.RIDGE: (

@@ -23,6 +23,7 @@ class Trouble(enum.IntFlag):
     PARETO_K = enum.auto()
     IMPROPER = enum.auto()
     MISSED_END = enum.auto()
+    APPROXIMATE = enum.auto()
 
 
 class Checks(NamedTuple):
@@ -79,6 +80,10 @@ def explain(checks: Checks, labels: Sequence[str]) -> str:
             "there is another mode with a real share of the mass, which the draws miss. If it "
             "only swaps labels or signs, rule it out with ex.Ordered or ex.Positive. Otherwise "
             "find it with ex.map_estimate(starts=20) and sample it too, by init=."
+        ),
+        Trouble.APPROXIMATE: (
+            "the error of the integral over the effects may move the posterior by half its spread "
+            "or more. Sample the model that still has its effects, which makes none."
         ),
         Trouble.DIVERGENCES: (
             f"{checks.divergences} transitions diverged, at a funnel or a hard edge, so the draws "

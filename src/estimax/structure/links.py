@@ -21,6 +21,12 @@ from estimax.structure.terms import varying
 
 _ALONG_AN_AXIS = frozenset("sort cumsum cumprod cummax cummin cumlogsumexp".split())
 
+_TABLES = {
+    "gather": 1,
+    "dynamic_slice": 1,
+    "dynamic_update_slice": 2,
+}  # operands before the indices
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -94,9 +100,9 @@ def _keys(
     size, axes = math.prod(shape), set(range(len(shape)))
     if name in primitives.ELEMENTWISE or (name in primitives.SCATTERS and place == 0):
         return None, None if shape == result else _numbered(result, shape), size
-    if name in primitives.COPIES:
+    if name in primitives.COPIES and place < _TABLES.get(name, len(operands)):
         return None, _moved(step, operands, place)[which], size
-    if name in primitives.SCATTERS:
+    if name in primitives.SCATTERS and place == 2:
         return _destinations(step, operands), None, math.prod(result)
 
     kept: Sequence[int] = ()  # axes of the operand whose entries stay apart
@@ -132,7 +138,7 @@ def _moved(step: Step, operands: list[Array], place: int) -> list[Array]:
     """Where in one operand each entry of each result came from: the step is run on positions."""
     shape = jnp.shape(operands[place])
     nowhere = math.prod(shape)
-    tables = {"gather": 1, "dynamic_slice": 1, "dynamic_update_slice": 2}.get(step.name)
+    tables = _TABLES.get(step.name)
     positions = [jnp.full(jnp.shape(each), nowhere, np.int32) for each in operands[:tables]]
     positions[place] = _numbered(shape, shape)
     changes = {"fill_value": nowhere} if step.name == "gather" else {}
@@ -144,11 +150,11 @@ def _destinations(scatter: Step, operands: list[Array]) -> Array:
     (table, indices, updates), params = operands, scatter.eqn.params
 
     def spread(updates: Array) -> Array:
-        zeros = jnp.zeros_like(table)
+        zeros = jnp.zeros(table.shape)
         return lax.scatter_add(
             zeros, indices, updates, params["dimension_numbers"], mode=params["mode"]
         )
 
-    from_one = (1 + _numbered(table.shape, table.shape)).astype(table.dtype)
-    (found,) = jax.linear_transpose(spread, updates)(from_one)
+    from_one = (1 + _numbered(table.shape, table.shape)).astype(float)
+    (found,) = jax.linear_transpose(spread, jnp.zeros(updates.shape))(from_one)
     return jnp.where(found > 0, found - 1, table.size).astype(np.int32)

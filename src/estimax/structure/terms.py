@@ -1,11 +1,11 @@
 """Takes a traced total apart into its terms, and finds its degree as a polynomial.
 
-These are with respect to the program's first input. Tests and indices that come from it carry no
-derivative, so they count as constants.
+These are with respect to the program's first input.
 """
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +23,11 @@ _NEVER_TRUE = frozenset({"eq", "ne", "is_finite"})  # as NumPyro asks whether a 
 
 
 def varying(program: Program, sources: Iterable[int] = (0,)) -> set[int]:
-    """The values that have a derivative in the first input, or in other `sources`."""
+    """The values that move with the first input, or with other `sources`."""
     found = set(sources)
     for step in program.steps:
-        if not found.isdisjoint(step.inputs):
-            pairs = zip(step.outputs, step.eqn.outvars, strict=True)
-            found.update(i for i, var in pairs if jnp.issubdtype(type_of(var), jnp.inexact))
+        if step.name not in _NEVER_TRUE and not found.isdisjoint(step.inputs):
+            found.update(step.outputs)
     return found
 
 
@@ -45,8 +44,7 @@ def degree(program: Program) -> float:
         elif step.name in ("square", "integer_pow") and step.eqn.params.get("y", 2) > 0:
             found = each[0] * step.eqn.params.get("y", 2)
         elif _is_linear(step, list(map(bool, each))):
-            is_real = jnp.issubdtype(type_of(step.eqn.outvars[0]), jnp.floating)
-            found = max(each) if is_real else math.inf
+            found = max(each)
         degrees.update(dict.fromkeys(step.outputs, found))
     return degrees.get(program.outputs[0], 0)
 
@@ -101,6 +99,9 @@ def with_plain_sums(step: Step, operands: list[Array]) -> list[Array] | None:
 
 
 def _is_linear(step: Step, moves: Sequence[bool]) -> bool:
+    moving = [*compress(step.eqn.invars, moves), *step.eqn.outvars]
+    if not all(jnp.issubdtype(type_of(each), jnp.floating) for each in moving):
+        return False
     if step.name in ("mul", "dot_general"):
         return sum(moves) == 1
     if step.name in ("div", "triangular_solve"):
