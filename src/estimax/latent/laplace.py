@@ -120,7 +120,7 @@ def _climbed(system: System, function: Integrand, start: Array) -> _Climb:
         is_done = rose & is_concave & (last.damping == 0) & (is_level | (decrement < eps**1.1))
         eased = jnp.where(last.damping > _LEAST_DAMPING, last.damping / 8, 0)
         damping = jnp.where(is_concave, eased, jnp.maximum(8 * last.damping, 0.25))
-        move, decrement = choose(is_concave, (move, decrement), (jnp.zeros_like(u), np.inf))
+        move, decrement = jnp.where(is_concave, move, 0), jnp.where(is_concave, decrement, np.inf)
         last = last._replace(steps=last.steps + 1, is_done=is_done)
         taken = last._replace(at=u, value=value, move=move, decrement=decrement, damping=damping)
         found = choose(rose, taken, last)._replace(length=jnp.where(rose, 1, last.length / 4))
