@@ -33,7 +33,7 @@ def mixed(name, outcome):
         for each in effects:
             codes = made[f"codes of {each}"].values.astype(int)
             spread = pm.HalfNormal(f"{each}_scale", 2)
-            total += pm.Normal(f"{each}_effect", 0, spread, shape=codes.max() + 1)[codes]
+            total += pm.Normal(f"{each}_effect", 0, spread, shape=len(set(codes)))[codes]
         outcome(total, table)
     return model.replace(priors=priors), table, peer
 
