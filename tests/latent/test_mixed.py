@@ -4,6 +4,7 @@ import pickle
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
@@ -130,3 +131,18 @@ def test_a_correlation_of_one_is_called_singular():
     table = {"x": x, "y": y, "a": A}
     fit = flagged(ex.Status.AT_BOUNDARY, families.linear_regression("y ~ x + (x|a)", table), table)
     assert fit.params.a_correlation == 1 and "covariance is singular" in fit.message
+
+
+@pytest.mark.slow
+def test_a_prediction_keeps_the_fitted_mean_of_a_column():
+    kinds = {"u": ex.Real(shape=10), "b": ex.Real(), "t": ex.Positive(), "s": ex.Positive()}
+    model = ex.Model(
+        lambda p, d: dist.Normal(p.b * (d.x - d.x.mean()) + p.u[d.a], p.s),
+        kinds,
+        priors={"u": lambda p: dist.Normal(0, p.t)},
+        observed="y",
+    )
+    fit, new = ex.mle(ex.marginalize(model, "u"), TABLE), {"x": [5.0, 6.0], "a": ["c", "c"]}
+    line = fit.params.b * (new["x"] - X.mean())
+    close(ex.predict(fit, new).mean, line + families.random_effects(fit).modes.u[2])
+    close(ex.simulate(fit, data=new, replications=4000)["y"].mean(axis=0), line, 0, 0.2)

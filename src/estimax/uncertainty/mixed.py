@@ -107,7 +107,8 @@ def _whole(found: Conditional, joint: Model, u: Array, noise: dict[str, Array] |
         assert standard is not None  # a model that takes new groups has normal effects
         new = standard.value(noise[name] if noise else jnp.zeros(shape))
         values[name] = jnp.concatenate([values[name], new])
-    return Namespace(vars(found.p) | values)
+    values |= vars(found.p)
+    return Namespace({name: values[name] for name in joint.params})
 
 
 def _variances(found: Conditional, slopes: Callable[[Array], Array], like: Array) -> Array:
