@@ -108,7 +108,9 @@ def collect[T](
         with first:
             if not results:
                 results.append(jax.tree.map(blank, found))
-        place(results[0], part.members[start:stop], found)
+        members = part.members[start:stop]  # in increasing order
+        is_run = members[-1] - members[0] == len(members) - 1  # a slice is copied much faster
+        place(results[0], slice(members[0], members[-1] + 1) if is_run else members, found)
         return stop - start
 
     with progress_bar(count, unit) as bar:
@@ -120,10 +122,8 @@ def collect[T](
     return results[0]
 
 
-def place[T](whole: T, members: np.ndarray, found: T) -> None:
-    """`whole[members] = found` for each array. The members are in increasing order."""
-    is_run = members[-1] - members[0] == len(members) - 1  # a slice is copied much faster
-    places = slice(members[0], members[-1] + 1) if is_run else members
+def place[T](whole: T, places: np.ndarray | slice, found: T) -> None:
+    """`whole[places] = found` for each array."""
     for array, values in zip(jax.tree.leaves(whole), jax.tree.leaves(found), strict=True):
         array[places] = values
 
