@@ -29,6 +29,14 @@ _TOLERANCE = 1e-3  # of the last change in the log-likelihood; the finer rule is
 _NEGLIGIBLE = -60.0  # a node's log share of its group's integral
 
 
+def gauss_hermite(count: int, dimensions: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and log-weights for a standard normal vector, with `count` in each dimension."""
+    nodes, weights = special.roots_hermitenorm(count)
+    chosen = np.array(list(itertools.product(range(count), repeat=dimensions)), int)
+    with np.errstate(divide="ignore"):
+        return nodes[chosen], np.log(weights / weights.sum())[chosen].sum(axis=1)
+
+
 class _Groups(NamedTuple):
     function: Integrand
     modes: Array  # a row for each group
@@ -65,7 +73,7 @@ class Rules:
     def shares(self, groups: _Groups, node: Array, is_used: Array | bool = True) -> Array:
         """The log of what one node adds to each group's integral, relative to Laplace's."""
         points, log_weights = (jnp.asarray(each)[node] for each in self._table[:2])
-        return self._rises(groups, jnp.where(is_used, points[:, None], 0).T)[0] + log_weights
+        return self._rises(groups, jnp.where(is_used, points[:, None], 0).T) + log_weights
 
     def over_nodes[T](self, level: Array, add: Callable[[Array, T], T], first: T) -> T:
         ends = self._table[2]
@@ -73,17 +81,17 @@ class Rules:
             return lax.fori_loop(0, int(ends[1]), add, first)
         return lax.fori_loop(jnp.asarray(ends)[level], jnp.asarray(ends)[level + 1], add, first)
 
-    def _rises(self, groups: _Groups, points: Array) -> tuple[Array, Array]:
+    def _rises(self, groups: _Groups, points: Array) -> Array:
         u = self.blocks.flat(groups.modes + times(groups.roots, points))
         rises = groups.function.terms(u) - groups.heights
-        return jax.ops.segment_sum(rises, groups.owners, self.blocks.groups + 1)[1:], u
+        return jax.ops.segment_sum(rises, groups.owners, self.blocks.groups + 1)[1:]
 
     def _are_apart(self, groups: _Groups) -> Array:
         """Whether one group's rise is its own, whatever the others do."""
         points = irregular(groups.modes.size).reshape(groups.modes.shape) / 4
         is_moved = irregular(len(points)) > 0
         both = jnp.stack([points, points * is_moved[:, None]])
-        (every, some), _ = jax.vmap(partial(self._rises, groups))(both)
+        every, some = jax.vmap(partial(self._rises, groups))(both)
         return ~jnp.any(jnp.abs(every * is_moved - some) > jnp.finfo(some.dtype).eps ** 0.25)
 
     def _refined(self, groups: _Groups) -> tuple[Array, Array, Array]:
@@ -112,16 +120,10 @@ class Rules:
     @cached_property
     def _table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Every rule's nodes, end to end; their log-weights over a Gaussian's; and the ends."""
-        rules = []
-        for count in self.counts:
-            nodes, weights = special.roots_hermitenorm(count)
-            chosen = np.array(list(itertools.product(range(count), repeat=self.blocks.width)))
-            with np.errstate(divide="ignore"):
-                logs = np.log(weights / weights.sum()) + nodes**2 / 2
-            rules.append((nodes[chosen], logs[chosen].sum(axis=1)))
-        points, log_weights = zip(*rules, strict=True)
-        ends = np.cumsum([0, *map(len, points)])
-        return np.vstack(points), np.concatenate(log_weights), ends
+        rules = [gauss_hermite(count, self.blocks.width) for count in self.counts]
+        points, log_weights = (np.concatenate(each) for each in zip(*rules, strict=True))
+        ends = np.cumsum([0, *(len(nodes) for nodes, _ in rules)])
+        return points, log_weights + np.sum(points**2, axis=1) / 2, ends
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

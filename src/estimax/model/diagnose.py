@@ -119,13 +119,18 @@ def show_nan(objective: Objective, inputs: Inputs, x: jax.Array) -> None:
             objective.model.terms(objective.at(x, inputs), view)
 
 
+def _has_integrand(objective: Objective, inputs: Inputs) -> bool:
+    """Whether what is integrated has a density at the start, so that the data are not at fault."""
+    start = objective.at(objective.start(inputs), inputs)
+    return bool(jax.jit(objective.outline)(start, objective.data(inputs)) > -np.inf)
+
+
 def impossible(task: Task) -> ValueError:
     """Blame rows only if no start gives them a finite density."""
     objective, numbering = task.objective, task.kept
     inputs = {name: np.asarray(values, float) for name, values in task.arrays.items()}
     show_nan(objective, inputs, objective.start(inputs))
-    start = objective.at(objective.start(inputs), inputs)
-    if task.model.integral and jax.jit(objective.outline)(start, objective.data(inputs)) > -np.inf:
+    if task.model.integral and _has_integrand(objective, inputs):
         return ModelError(
             "The effects have no mode at the start, or have it on a kink, such as jnp.abs or "
             "jnp.maximum makes. They need a density that is smooth and falls away on all sides. If "

@@ -4,7 +4,6 @@ A group of the fitted data has the effects that those data give it. A new group'
 their prior, by a fixed rule.
 """
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from scipy import special, stats
 
 from estimax.latent.conditional import Conditional, with_bounds_known
 from estimax.latent.effects import Effects
+from estimax.latent.quadrature import gauss_hermite
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, Inputs, Objective
@@ -137,6 +137,5 @@ def _rule(dimensions: int) -> tuple[np.ndarray, np.ndarray]:
     if dimensions not in _NODES:
         points = stats.qmc.Sobol(dimensions, rng=0).random_base2(_SOBOL)
         return special.ndtri(points), np.full(len(points), 1 / len(points))
-    nodes, weights = special.roots_hermitenorm(_NODES[dimensions])
-    chosen = np.array(list(itertools.product(range(len(nodes)), repeat=dimensions)), int)
-    return nodes[chosen], (weights / weights.sum())[chosen].prod(axis=1)
+    nodes, log_weights = gauss_hermite(_NODES[dimensions], dimensions)
+    return nodes, np.exp(log_weights)
