@@ -146,3 +146,8 @@ def test_a_prediction_keeps_the_fitted_mean_of_a_column():
     line = fit.params.b * (new["x"] - X.mean())
     close(ex.predict(fit, new).mean, line + families.random_effects(fit).modes.u[2])
     close(ex.simulate(fit, data=new, replications=4000)["y"].mean(axis=0), line, 0, 0.2)
+
+
+def test_a_second_term_takes_the_first_free_name():
+    model = families.linear_regression("y ~ (1|a_3) + (1|a) + (0 + x|a)", TABLE.assign(a_3=B))
+    assert list(model.prior.parts) == ["a_3", "a", "a_2"]

@@ -176,13 +176,16 @@ def without_random_terms(formula: str, data: Data, prefix: str) -> tuple[str, li
         if not (design.intercept or design.names):
             raise ModelError(f"The random term {piece} has neither an intercept nor a predictor.")
         for columns in _groupings(sides[-1]):
-            name = stem = prefix + "_".join(columns)
-            while name in [term.name for term in found]:
-                name = f"{stem}_{sum(term.name.startswith(stem) for term in found) + 1}"
+            name = _unused(prefix + "_".join(columns), [term.name for term in found])
             found.append(
                 RandomTerm(name, Grouping.of(columns, raw_columns(data)), design, len(sides) == 2)
             )
     return (f"{left}{tilde} {' + '.join(fixed) or 1}" if found else formula), found
+
+
+def _unused(stem: str, taken: list[str]) -> str:
+    names = (stem, *(f"{stem}_{number + 2}" for number in range(len(taken))))
+    return next(name for name in names if name not in taken)
 
 
 def _groupings(text: str) -> Iterator[tuple[str, ...]]:
