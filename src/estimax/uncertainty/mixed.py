@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy  # which loads its slow `stats` only on first use
 from jax import Array, lax
-from scipy import special, stats
+from scipy import special
 
 from estimax.latent.conditional import Conditional, with_bounds_known
 from estimax.latent.effects import Effects
@@ -135,7 +136,7 @@ def _variances(found: Conditional, slopes: Callable[[Array], Array], like: Array
 def _rule(dimensions: int) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and weights for a standard normal vector."""
     if dimensions not in _NODES:
-        points = stats.qmc.Sobol(dimensions, rng=0).random_base2(_SOBOL)
+        points = scipy.stats.qmc.Sobol(dimensions, rng=0).random_base2(_SOBOL)
         return special.ndtri(points), np.full(len(points), 1 / len(points))
     nodes, log_weights = gauss_hermite(_NODES[dimensions], dimensions)
     return nodes, np.exp(log_weights)
