@@ -118,6 +118,9 @@ def test_restricted_likelihoods():
 
     line, peer = ex.mle(LINE, TABLE, reml=["a", "b"]), smf.ols("y ~ x", TABLE).fit()
     close([line.params.s**2, line.stderr.a, line.stderr.b], [peer.scale, *peer.bse])
+    found, expected = ex.predict(line, {"x": [1.0]}), peer.get_prediction({"x": [1.0]})
+    close([found.mean, found.stderr], [expected.predicted_mean, expected.se_mean])
+    close(ex.predict(line).mean, peer.fittedvalues)
     with pytest.raises(ex.ModelError, match="Name the coefficients"):
         ex.mle(LINE, TABLE, reml=True)
 

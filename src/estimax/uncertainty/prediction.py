@@ -288,6 +288,8 @@ def predict(
         if not result.ok:
             warn(result.message)
 
+    if model.integral and model.inner and model.inner.entries == model.entries:
+        model = model.inner  # a restricted likelihood, with no effects
     fit = result if isinstance(result, Fit) and _has_effects(model) else None
     if fit is not None:
         assert model.inner is not None
