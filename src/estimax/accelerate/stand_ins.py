@@ -28,13 +28,13 @@ from estimax.structure.program import (
 type Function = Callable[..., Array]
 
 
-def faster(function: Function) -> Function:
+def faster[T](function: Callable[..., T]) -> Callable[..., T]:
     """`function`, of one argument, with the stand-ins in place, ready to be differentiated."""
     if is_plain() or not on_cpu():
         return function
     programs: dict[object, Program | None] = {}  # traced once, however often it is differentiated
 
-    def run(x: Array | list[Array]) -> Array:
+    def run(x: Array | list[Array]) -> T:
         if (form := jax.tree.structure(x)) not in programs:
             program = Program(function, x, whole=_stays_whole)
             programs[form] = program if _suits(program.operations()) else None

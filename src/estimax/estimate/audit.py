@@ -21,10 +21,8 @@ def needs_audit(task: Task) -> bool:
     return any(part.objective.is_approximate for part in task.parts)
 
 
-def audited(task: Task, optimum: Optimum) -> Optimum:
-    if not needs_audit(task) or not optimum.cov.size:
-        return optimum
-    is_moved = moved(task, optimum.estimate, optimum.cov)
+def audited(task: Task, optimum: Optimum, cov: Numbers) -> Optimum:
+    is_moved = moved(task, optimum.estimate, cov)
     xp, is_moved = array_module(is_moved), is_moved & (optimum.reason == Reason.SOUND)[..., None]
     reason = xp.where(is_moved.any(axis=-1), Reason.APPROXIMATE, optimum.reason)
     flags = optimum.flags | (SUSPECT * is_moved).astype(np.int8)
@@ -51,5 +49,6 @@ def _shifts(objective: Objective, inputs: Inputs, centre: Array, cov: Array) -> 
 
     variances, still = jnp.diag(cov)[:, None], jnp.zeros_like(centre)
     moves = _STEP * cov * lax.rsqrt(jnp.where(variances > 0, variances, 1))
-    errors = lax.map(lambda move: answer("error", move), jnp.vstack([still, moves]))
-    return jnp.where(answer("doubt", still) == 0, (errors[1:] - errors[0]) / _STEP, np.nan)
+    errors, peak = objective.in_turn(lambda move: answer("error", move), jnp.vstack([moves, still]))
+    doubt = objective.from_near(lambda: answer("doubt", still), peak)[0]
+    return jnp.where(doubt == 0, (errors[:-1] - errors[-1]) / _STEP, np.nan)

@@ -54,7 +54,7 @@ def confirmed(task: Task, found: Optimum) -> bool:
 
 
 def _holds(block: Objective, inputs: Inputs, claim: guard.Claim) -> Array:
-    return guard.holds(lambda x: block.log_likelihood(block.at(x, inputs), inputs), claim)
+    return guard.holds(block, lambda x: block.log_likelihood(block.at(x, inputs), inputs), claim)
 
 
 def _sample(whole: Blocks, length: int) -> Inputs:

@@ -2,15 +2,14 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from estimax.accelerate import Purpose
-from estimax.estimate import batch, blocks, kernels
+from estimax.estimate import batch, blocks, integrals, kernels
 from estimax.model.diagnose import ever_finite
 from estimax.model.task import Task
 from estimax.parallel.guard import Claim, confirmed, guarded
-from estimax.parallel.members import each_member, place
+from estimax.parallel.members import each_member, lifted, place
 from estimax.parallel.rows import are_many
 from estimax.results.fit import Optimum
 from estimax.solve.status import Reason
@@ -28,7 +27,9 @@ def solve(task: Task, dense: bool, float32: bool) -> Solved:
     that are left; and all of it again on the plain path if the guard objects."""
     in_blocks = dense and are_many(task)
     # In blocks, a pilot fit has already saved what single precision would.
-    float32 &= dense and not in_blocks and task.objective.space.size > 0
+    float32 &= (
+        dense and not in_blocks and not integrals.suits(task) and task.objective.space.size > 0
+    )
 
     def work() -> Solved:
         found, refitted = _quickly(task, dense, in_blocks, float32), 0
@@ -69,11 +70,13 @@ def carefully(task: Task, x: np.ndarray) -> Optimum:
 
 def _quickly(task: Task, dense: bool, in_blocks: bool, float32: bool) -> Optimum:
     if in_blocks:
-        return jax.tree.map(lambda array: np.array(array)[None], blocks.fit(task))
+        return lifted(blocks.fit(task))
     if not task.objective.space.size:
         found = each_member(task, kernels.fit_nothing)
     elif not dense:
         found = each_member(task, kernels.fit_lbfgs, most=1, purpose="large")
+    elif integrals.suits(task):
+        found = lifted(integrals.fit(task))
     elif task.count is None:
         found = each_member(task, kernels.fit_newton_in_float32 if float32 else kernels.fit_newton)
     else:

@@ -22,7 +22,7 @@ from estimax.errors import (
     warn,
 )
 from estimax.estimate import cluster, drivers, kernels, multistart, stochastic, traced
-from estimax.estimate.audit import audited
+from estimax.estimate.audit import audited, needs_audit
 from estimax.estimate.precision import refuse_blurred
 from estimax.estimate.support import UNSUPPORTED, lacks_errors
 from estimax.model import diagnose
@@ -82,7 +82,7 @@ class Settings(NamedTuple):
             raise ModelError("executor= spreads the members of a batch, outside jit and vmap.")
         if self.float32 and is_traced():
             raise ModelError("dtype= cannot change precision inside jit, vmap or grad.")
-        if self.method == "newton":
+        if self.method == "newton" or needs_audit(task):
             check_dense(task.model.entries.size)
 
     @property
@@ -118,11 +118,12 @@ def _rehearse(task: Task) -> None:
     nothing = nothing._replace(flags=np.zeros(count, np.int8), reason=np.zeros((), np.int32))
     if size <= kernels.MOST_FOR_NEWTON:
         drivers.is_confirmed(task, Optimum(*(array[None] for array in nothing)))
-        audited(task, nothing)
+    if needs_audit(task):
+        audited(task, nothing, nothing.cov)
 
 
 def _audited(task: Task, fit: Fit) -> Fit:
-    return replace(fit, optimum=audited(task, fit.optimum))
+    return replace(fit, optimum=audited(task, fit.optimum, fit.cov)) if needs_audit(task) else fit
 
 
 def maximise(task: Task, settings: Settings) -> Fit:

@@ -44,7 +44,9 @@ def _fit(objective: Objective, inputs: Inputs, dense: bool) -> Optimum:
             return finished if dense else finished._replace(cov=found.cov)
 
         # There is no host to go back to, so the guard hands its doubts to the careful solver too.
-        is_sure = is_plain() or guard.holds(partial(objective, inputs=inputs), kernels.claim(found))
+        is_sure = is_plain() or guard.holds(
+            objective, partial(objective, inputs=inputs), kernels.claim(found)
+        )
         return when((found.reason == Reason.UNDECIDED) | ~jnp.asarray(is_sure), finish, found)
 
     def describe(x: Array, inputs: Inputs) -> Optimum:

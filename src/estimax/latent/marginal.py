@@ -45,7 +45,10 @@ class Integral(integral.Integral):
             return jnp.zeros(())
         function, start = self.integrand(p, data)
         plan = plan if isinstance(plan, Plan) else self._traced_plan(function, start)
-        found = laplace.peak(plan.system, function, start)
+        owner, peaks = integral.TRAIL.get((None, []))
+        peaks = peaks if owner is plan else [None]
+        found = laplace.peak(plan.system, function, start, peaks[-1])
+        peaks.append(lax.stop_gradient(found))
         if question is not None:
             answer = plan.error if question == "error" else plan.doubt
             return answer(function, found) if plan.is_audited else jnp.zeros(())
@@ -54,8 +57,8 @@ class Integral(integral.Integral):
             return value
         # The coefficients stay parameters, so that a fit reports them. This term is 0 at their
         # mode, and has their precision as its curvature.
-        count = self._coefficients.size
-        units = jnp.eye(count, len(start), len(start) - count)
+        count, size = self._coefficients.size, len(found.at)
+        units = jnp.eye(count, size, size - count)
         cov = jax.vmap(lambda v: laplace.solved(plan.system, function, found, v))(units)[:, -count:]
         offset = self._coefficients.join(p, jnp) - found.at[-count:]
         return value - offset @ inverted(cov)[0] @ offset / 2

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -54,6 +55,10 @@ class Plan:
             nodes = f" with {self.rules.counts[0]} nodes" * (len(self.rules.counts) == 1)
             how = f"by adaptive Gauss-Hermite quadrature{nodes}"
         return f"The effects are integrated out {how}."
+
+    @cached_property
+    def no_peak(self) -> laplace.Peak:
+        return laplace.no_peak(self.system)
 
     def log_integral(self, function: Integrand, found: laplace.Peak) -> Array:
         entries = self.system.entries(function, found.at)

@@ -45,6 +45,10 @@ class _Groups(NamedTuple):
     heights: Array  # the terms at the modes
 
 
+type _Summed = tuple[_Groups, Array, Array]  # with the level of a rule, and each group's correction
+type _Leaves = dict[int, Array]
+
+
 @dataclass(frozen=True)
 class Rules:
     """Gauss-Hermite rules for these `blocks`, with `counts` nodes in each dimension.
@@ -134,27 +138,49 @@ def _total(rules: Rules, groups: _Groups, level: Array, sums: Array) -> Array:
 
 
 @partial(_total.defjvp, symbolic_zeros=True)
-def _total_moves(
-    rules: Rules, primals: tuple[_Groups, Array, Array], tangents: tuple[_Groups, Array, Array]
-) -> tuple[Array, Array]:
-    (groups, level, known), (leaves, tree) = primals, jax.tree.flatten(primals[0])
-    changes = jax.tree.leaves(tangents[0], lambda each: isinstance(each, SymbolicZero))
-    moving = {i: leaves[i] for i, each in enumerate(changes) if not isinstance(each, SymbolicZero)}
-    known, frozen = lax.stop_gradient((known, groups))
+def _total_moves(rules: Rules, primals: _Summed, tangents: _Summed) -> tuple[Array, Array]:
+    masses, moving, changes = _masses(rules, primals, tangents[0])
+    ones = _ones(rules, *primals)
 
-    def masses(moving: dict[int, Array], node: Array) -> Array:
-        """Far nodes may overflow, which would spoil derivatives even with no weight."""
+    def add(node: Array, slopes: _Leaves) -> _Leaves:
+        more = jax.grad(lambda moving: jnp.sum(masses(moving, node) / ones))(moving)
+        return jax.tree.map(jnp.add, slopes, more)
+
+    slopes = rules.over_nodes(primals[1], add, jax.tree.map(jnp.zeros_like, moving))
+    change = sum((jnp.vdot(slopes[i], changes[i]) for i in moving), jnp.zeros((), ones.dtype))
+    return _total(rules, *primals), change
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _ones(rules: Rules, groups: _Groups, level: Array, sums: Array) -> Array:
+    """The sum of each group's masses. Only a Hessian, which needs its derivative, adds them up."""
+    return jnp.ones_like(sums)
+
+
+@partial(_ones.defjvp, symbolic_zeros=True)
+def _ones_move(rules: Rules, primals: _Summed, tangents: _Summed) -> tuple[Array, Array]:
+    masses, moving, changes = _masses(rules, primals, tangents[0])
+
+    def total(moving: _Leaves) -> Array:
+        first = jnp.zeros_like(primals[2])
+        return rules.over_nodes(primals[1], lambda node, s: s + masses(moving, node), first)
+
+    return jax.jvp(total, (moving,), (changes,))
+
+
+def _masses(
+    rules: Rules, primals: _Summed, tangents: _Groups
+) -> tuple[Callable[[_Leaves, Array], Array], _Leaves, _Leaves]:
+    """A node's share of each group's integral, as a function of the leaves of the groups that
+    move; those leaves; and their changes."""
+    (leaves, tree), (frozen, _, known) = jax.tree.flatten(primals[0]), lax.stop_gradient(primals)
+    every = enumerate(jax.tree.leaves(tangents, lambda each: isinstance(each, SymbolicZero)))
+    changes = {i: each for i, each in every if not isinstance(each, SymbolicZero)}
+
+    def masses(moving: _Leaves, node: Array) -> Array:
+        # Far nodes may overflow, which would spoil derivatives even with no weight.
         is_used = rules.shares(frozen, node) - known > _NEGLIGIBLE
         own = jax.tree.unflatten(tree, [moving.get(i, leaf) for i, leaf in enumerate(leaves)])
         return jnp.exp(jnp.where(is_used, rules.shares(own, node, is_used) - known, -np.inf))
 
-    # These are all 1, but their derivatives count in the Hessian.
-    ones = rules.over_nodes(level, lambda k, s: s + masses(moving, k), jnp.zeros_like(known))
-
-    def add(node: Array, slopes: dict[int, Array]) -> dict[int, Array]:
-        more = jax.grad(lambda moving: jnp.sum(masses(moving, node) / ones))(moving)
-        return jax.tree.map(jnp.add, slopes, more)
-
-    slopes = rules.over_nodes(level, add, jax.tree.map(jnp.zeros_like, moving))
-    change = sum((jnp.vdot(slopes[i], changes[i]) for i in moving), jnp.zeros((), known.dtype))
-    return _total(rules, *primals), change
+    return masses, {i: leaves[i] for i in changes}, changes

@@ -62,6 +62,9 @@ class Sparse:
         self._targets = self._places(first.ravel()[self._sources], second.ravel()[self._sources])
         self.work = first.size + sum(each.outer.size + each.own.size for each in self._stages)
 
+    def zeros(self) -> Array:
+        return jnp.zeros(len(self._rows))
+
     def entries(self, function: Function, u: Array) -> Array:
         colours, sources, targets = _opaque((self.colours, self._sources, self._targets))
 
@@ -128,7 +131,7 @@ class Sparse:
             places = jnp.concatenate([step.own, step.cross], axis=1)
             return _add(found, places, jnp.concatenate([own, 2 * cross], axis=1)), None
 
-        return self._sweep(extend, jnp.zeros(len(self._rows)), factor.parts, reverse=True)[0]
+        return self._sweep(extend, self.zeros(), factor.parts, reverse=True)[0]
 
     def covariances(self, factor: Factor, rows: np.ndarray, columns: np.ndarray) -> Array:
         return _take(self.slopes(factor), self._places(rows, columns)) / (2 - (rows == columns))

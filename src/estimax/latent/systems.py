@@ -34,6 +34,8 @@ class System(Protocol):
     def colours(self) -> np.ndarray:
         """Effects of one colour share no term. Those that would need too many have -1."""
 
+    def zeros(self) -> Entries: ...
+
     def entries(self, function: Function, u: Array) -> Entries: ...
 
     def diagonal(self, entries: Entries) -> Array: ...
@@ -87,6 +89,9 @@ class Blocks:
         grids = np.split(np.indices((self.groups, self.width)), np.cumsum(self.widths)[:-1], axis=2)
         groups, columns = np.hstack([grid.reshape(2, -1) for grid in grids])
         return groups, columns
+
+    def zeros(self) -> Array:
+        return jnp.zeros((self.groups, self.width, self.width))
 
     def entries(self, function: Callable[[Array], Array], u: Array) -> Array:
         def column(unit: Array) -> Array:
@@ -143,6 +148,9 @@ class Bordered:
     @property
     def colours(self) -> np.ndarray:
         return np.pad(self.inner.colours, (0, self.count), constant_values=-1)
+
+    def zeros(self) -> Entries:
+        return self.inner.zeros(), *self._split(jnp.zeros((self.count, len(self.colours))))
 
     def entries(self, function: Function, u: Array) -> Entries:
         units = jnp.eye(self.count, len(u), len(u) - self.count)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Literal, Protocol
 
 import jax
@@ -17,6 +18,11 @@ ASKED = jax.make_user_context(None)
 of its error; 1 if that estimate cannot be trusted, and otherwise 0; or just 0."""
 
 
+type Peak = tuple[Array, object] | None  # where the integrand is highest, and its shape there
+TRAIL: ContextVar[tuple[Plan | None, list[Peak]]] = ContextVar("trail")
+"""The integral with this plan starts its search from the last peak listed, and adds its own."""
+
+
 class Plan(Protocol):
     """How to integrate for some data. It is compiled in, so it is hashable."""
 
@@ -30,6 +36,10 @@ class Plan(Protocol):
 
     @property
     def note(self) -> str: ...
+
+    @property
+    def no_peak(self) -> Peak:
+        """Has the shapes of one, for a search with none nearby."""
 
 
 class Integral(ABC):

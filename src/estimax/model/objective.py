@@ -27,7 +27,7 @@ from estimax.model.inspection import (
     is_smooth,
     refuse_outer_broadcast,
 )
-from estimax.model.integral import Plan
+from estimax.model.integral import TRAIL, Peak, Plan
 from estimax.model.model import Model
 from estimax.model.namespace import Namespace
 from estimax.model.repair import repaired
@@ -256,6 +256,20 @@ class Objective:
     def map[T](self, function: Callable[[Array], T], points: Array) -> T:
         """`vmap` of something that evaluates the model, in pieces that bound its memory."""
         return jax.lax.map(function, points, batch_size=int(np.clip(2**17 // self.size, 1, 100)))
+
+    def from_near[T](self, function: Callable[[], T], near: Peak) -> tuple[T, Peak]:
+        """What `function` gives if the search for the peak starts at `near`; and that peak."""
+        with TRAIL.set((self.signature.plan, peaks := [near])):
+            return function(), peaks[-1]
+
+    def in_turn[T](self, function: Callable[[Array], T], points: Array) -> tuple[T, Peak]:
+        """`function` of points that lie close together, each from near the one before."""
+
+        def step(near: Peak, point: Array) -> tuple[Peak, T]:
+            return self.from_near(lambda: function(point), near)[::-1]
+
+        plan = self.signature.plan
+        return jax.lax.scan(step, plan.no_peak if plan else None, points)[::-1]
 
     def variant(self, **changes: Any) -> Objective:
         return objective_for(self.model, self.signature._replace(**changes))

@@ -67,12 +67,12 @@ def confirmed(task: Task, claims: Callable[[np.ndarray], Claim]) -> bool:
     return bool(found.all())
 
 
-def holds(function: Callable[[Array], Array], claim: Claim) -> Array:
-    """The check itself, as a pure function."""
+def holds(objective: Objective, function: Callable[[Array], Array], claim: Claim) -> Array:
+    """The check itself, as a pure function, of the objective or some part of it."""
     x, axis = jnp.asarray(claim.x), claim.axis
     steps = np.zeros(1) if axis is None else np.r_[0, _STEPS, -_STEPS]
     points = x + steps[:, None] * (0 if axis is None else axis)
-    values = lax.map(repaired(function), points)
+    values = repaired(lambda points: objective.in_turn(function, points)[0])(points)
     here, noise = values[0], _ROUNDING * jnp.finfo(x.dtype).eps * jnp.abs(values[0])
     agrees = jnp.abs(here - claim.value) <= claim.slack + noise
     if axis is not None:
@@ -86,4 +86,4 @@ def holds(function: Callable[[Array], Array], claim: Claim) -> Array:
 
 
 def _all_hold(objective: Objective, inputs: Inputs, claims: Claim) -> Array:
-    return jnp.all(lax.map(partial(holds, partial(objective, inputs=inputs)), claims))
+    return jnp.all(lax.map(partial(holds, objective, partial(objective, inputs=inputs)), claims))

@@ -57,9 +57,7 @@ def map_members[T](
                 own, chosen, shared, common
             )
         own, chosen = _first((own, chosen))  # `vmap` would only make its loops slower
-        return _lifted(
-            kernel_for(part.objective, function, purpose)(own | shared, *chosen, *common)
-        )
+        return lifted(kernel_for(part.objective, function, purpose)(own | shared, *chosen, *common))
 
     return collect(task, run, size_of)
 
@@ -76,7 +74,7 @@ def each_member[T](
     """`map_members`, with a leading axis even for one data set."""
     if task.count is not None:
         return map_members(task, function, each, common, most=most, purpose=purpose)
-    return _lifted(map_members(task, function, _first(each), common, purpose=purpose))
+    return lifted(map_members(task, function, _first(each), common, purpose=purpose))
 
 
 def collect[T](
@@ -145,5 +143,5 @@ def _first[T](tree: T) -> T:
     return jax.tree.map(lambda array: array[0], tree)
 
 
-def _lifted[T](tree: T) -> T:
+def lifted[T](tree: T) -> T:
     return jax.tree.map(lambda array: np.array(array)[None], tree)
