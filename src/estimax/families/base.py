@@ -51,12 +51,13 @@ class Family(Model):
         widen: Callable[[Data], Model] | None = None,
         centre: Centre | None = None,
         inner: Model | None = None,
+        coefficients: tuple[str, ...] = (),
         is_unbounded: Callable[[np.ndarray], bool] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(log_density, params, **options)
         vars(self).update(centre=centre, inner=inner, is_unbounded=is_unbounded, _prepare=prepare)
-        vars(self)["_widen"] = widen
+        vars(self).update(_widen=widen, _coefficients=coefficients)
 
     def prepare(self, data: Data) -> Data:
         return data if self._prepare is None else self._prepare(data)
@@ -179,6 +180,7 @@ def built_on(model: Model, log_density: Density, **changes: Any) -> Family:
         "independent": model.independent,
         "prepare": model.prepare,
         "centre": getattr(model, "centre", None),
+        "coefficients": model.coefficients,
     }
     return Family(log_density, **like | changes)
 

@@ -274,6 +274,7 @@ def _assemble(
         independent=family.independent if len(linear) == len(rules) else None,
         prepare=prepare,
         widen=widen,
+        coefficients=tuple(r.prefix + n for r in linear.values() for n in ("intercept", "beta")),
         centre=None,
     )
 

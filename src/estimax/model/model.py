@@ -180,6 +180,11 @@ class Model:
         return self.log_density if isinstance(self.log_density, Integral) else None
 
     @property
+    def coefficients(self) -> tuple[str, ...]:
+        """The parameters that are a regression's coefficients, if that is known."""
+        return vars(self).get("_coefficients") or (self.inner.coefficients if self.inner else ())
+
+    @property
     def outcome(self) -> str | None:
         """The column that the model explains, if that is known."""
         if self.observed is None:

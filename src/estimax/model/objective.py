@@ -36,6 +36,7 @@ from estimax.model.stamps import stamp
 from estimax.structure import codes, primitives
 from estimax.structure.indices import index_checks
 from estimax.structure.program import Program, library_name, nested
+from estimax.structure.terms import sample_outline
 
 type Inputs = dict[str, Any]
 """Everything that is not compiled in: float columns by name, and the entries below."""
@@ -86,6 +87,7 @@ class Objective:
     steep: Whether its slopes could be 0 * inf where its value is finite.
     is_approximate: Whether it holds an integral whose error is to be estimated.
     is_unusual: Whether it has steps that JAX may not differentiate in every way.
+    values_per_row: How many numbers each term scores. `has_dispersion` if their spread is fitted.
     limits: The columns of rows that may hold infinities.
     notes: What a result should say about how its derivatives were taken.
     """
@@ -108,6 +110,10 @@ class Objective:
         used = {i for step in program.steps for i in step.inputs}.union(program.outputs)
         self.unused = {name for name, i in columns.items() if i not in used}
         self.limits = codes.limits(program, columns, program.arguments[0])
+        entries = zip(model.entries.abstract(), program.arguments[0], strict=True)
+        free = [i for name, i in entries if self.space.varies(name)]
+        values, self.has_dispersion = sample_outline(program, free, program.arguments[1])
+        self.values_per_row = max(values / self.n_terms, 1)
         self._codes = [columns[name] for name, kind in signature.layout if kind is int]
         self._indexes = index_checks(program, self._codes) is not None
 

@@ -77,6 +77,10 @@ class Parameter:
         """Whether values lie in the range, bounds included."""
         raise NotImplementedError
 
+    def edges(self) -> tuple[ArrayLike, ArrayLike]:
+        """How far down, and how far up, each entry can go."""
+        raise NotImplementedError
+
     def ends(self) -> EndFlags:
         """Whether each free coordinate is logarithmic, and whether each end is a finite bound."""
         raise NotImplementedError
@@ -191,6 +195,9 @@ class Interval(Parameter):
     def contains(self, value: np.ndarray) -> np.ndarray:
         return (value >= self.low) & (value <= self.high)
 
+    def edges(self) -> tuple[ArrayLike, ArrayLike]:
+        return self.low, self.high
+
     def ends(self) -> EndFlags:
         return (self._below or self._above,) * 2 + (self._below and self._above,)
 
@@ -238,6 +245,9 @@ class Simplex(Parameter):
     def contains(self, value: np.ndarray) -> np.ndarray:
         return (value >= 0).all(axis=-1) & (np.abs(value.sum(axis=-1) - 1) < 1e-6)
 
+    def edges(self) -> tuple[ArrayLike, ArrayLike]:
+        return 0, 1
+
     def ends(self) -> EndFlags:
         return True, True, True
 
@@ -272,6 +282,9 @@ class Ordered(Parameter):
 
     def contains(self, value: np.ndarray) -> np.ndarray:
         return np.diff(value, axis=-1, prepend=self.low) >= 0
+
+    def edges(self) -> tuple[ArrayLike, ArrayLike]:
+        return self.low, self.high
 
     def ends(self) -> EndFlags:
         return self._gaps, self._gaps, False
@@ -320,6 +333,9 @@ class Covariance(_Matrix):
     range = "a symmetric positive definite matrix"
     _constraint, _offset = constraints.positive_definite, 0
 
+    def edges(self) -> tuple[ArrayLike, ArrayLike]:
+        return np.where(np.eye(self.event[0]), 0, -np.inf), np.inf
+
     def ends(self) -> EndFlags:
         diagonal = np.arange(self.free_event[0]) >= self.free_event[0] - self.event[0]
         return diagonal, diagonal, False
@@ -337,6 +353,9 @@ class Correlation(_Matrix):
     def contains(self, value: np.ndarray) -> np.ndarray:
         unit = np.isclose(np.diagonal(value, axis1=-1, axis2=-2), 1).all(axis=-1)
         return unit & super().contains(value)
+
+    def edges(self) -> tuple[ArrayLike, ArrayLike]:
+        return -1, 1
 
     def ends(self) -> EndFlags:
         return True, True, True

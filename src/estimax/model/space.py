@@ -14,7 +14,7 @@ from estimax.data.levels import Labels
 from estimax.errors import ModelError
 from estimax.model.entries import Entries
 from estimax.model.namespace import Namespace, Values
-from estimax.model.parameters import Interval, Parameter, Simplex, as_numbers
+from estimax.model.parameters import Interval, Parameter, as_numbers
 from estimax.solve.status import Ends
 from estimax.types import Data, Numbers
 
@@ -52,13 +52,10 @@ class Space:
     @cached_property
     def edges(self) -> np.ndarray:
         """How far down, and how far up, each entry is known to be able to go."""
-        edges = np.repeat([[-np.inf], [np.inf]], self.entries.size, axis=1)
+        edges = np.empty((2, self.entries.size))
         for name, kind in self.kinds.items():
-            if isinstance(kind, Interval | Simplex):
-                own = (kind.low, kind.high) if isinstance(kind, Interval) else (0, 1)
-                edges[:, self.entries.slices[name]] = [
-                    np.broadcast_to(edge, kind.shape).ravel() for edge in own
-                ]
+            own = [np.broadcast_to(edge, kind.shape).ravel() for edge in kind.edges()]
+            edges[:, self.entries.slices[name]] = own
         return edges
 
     def varies(self, name: str) -> bool:

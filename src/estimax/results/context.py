@@ -30,6 +30,12 @@ class Metadata:
     dimensions: int
     notes: tuple[str, ...] = ()
     restricted: tuple[str, ...] = ()  # the entries that a restricted likelihood integrates out
+    # The rest is for the table's intervals and tests.
+    edges: bytes = b""  # of each entry's range, as floats
+    coefficients: tuple[str, ...] = ()  # the parameters for which zero means no effect
+    values_per_row: float = 1.0
+    has_dispersion: bool = False
+    has_effects: bool = False
 
     @classmethod
     def of(cls, task: Task, *notes: str) -> Metadata:
@@ -45,11 +51,20 @@ class Metadata:
         restricted = tuple(
             label for name in names for label in entries.labels[entries.slices[name]]
         )
-        return cls(entries, target, fixed, objective.space.size, notes, restricted)
+        sample = objective.values_per_row, objective.has_dispersion, bool(task.model.integral)
+        table = objective.space.edges.tobytes(), task.model.coefficients, *sample
+        return cls(entries, target, fixed, objective.space.size, notes, restricted, *table)
 
     @property
     def is_fixed(self) -> np.ndarray:
         return np.frombuffer(self.fixed, bool)
+
+    @property
+    def is_tested(self) -> np.ndarray:
+        found = np.zeros(self.entries.size, bool)
+        for name in self.entries.slices.keys() & self.coefficients:
+            found[self.entries.slices[name]] = True
+        return found & ~self.is_fixed
 
 
 class Origin(NamedTuple):

@@ -19,6 +19,7 @@ from estimax.model.task import Task
 from estimax.parallel.members import map_members
 from estimax.results.context import Metadata, Source
 from estimax.results.messages import explain, summarise
+from estimax.results.quick import Quick
 from estimax.results.table import Cells, Table, Tabular, digits_for, frame
 from estimax.solve.status import Status, status_of
 from estimax.types import Data, Numbers
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 
 type _Static = tuple[Metadata, str, Model | None]
 
-_Z = 1.959963984540054  # the half-width of a 95% interval, in standard errors
 _COV_KINDS = {
     "observed": "the observed information",
     "posterior": "the Hessian of the log-posterior",
@@ -200,8 +200,11 @@ class Fit(Tabular):
         """A pandas data frame with a row for each parameter, or for each fit of a batch."""
         estimate, errors = np.asarray(self.optimum.estimate), np.asarray(self.errors)
         if not self.batched:
-            ends = {"low": estimate - _Z * errors, "high": estimate + _Z * errors}
-            return frame({"parameter": self.names, "estimate": estimate, "stderr": errors, **ends})
+            quick = self._quick(errors)
+            own = {"estimate": estimate, "stderr": errors, "low": quick.low, "high": quick.high}
+            table = frame({"parameter": self.names} | own | self._tests(quick, "statistic"))
+            table.attrs["intervals"] = quick.note
+            return table
         statuses = np.array([status.name for status in Status], object)
         columns = {"log_likelihood": self.log_likelihood, "n_obs": self.n_obs}
         columns = {name: np.asarray(values) for name, values in columns.items()}
@@ -226,22 +229,31 @@ class Fit(Tabular):
         if self.batched:
             return self._batch_table(what, estimate, errors, basis)
         fixed = self.metadata.is_fixed
-        half = np.where(fixed, np.nan, _Z * errors)
+        quick = self._quick(np.where(fixed, np.nan, errors))
         columns: dict[str, Cells] = {
             "parameter": self.names,
             "estimate": estimate,
             "std. error": ["fixed" if f else e for f, e in zip(fixed, errors, strict=True)],
-            "95% low": estimate - half,
-            "95% high": estimate + half,
+            "95% low": quick.low,
+            "95% high": quick.high,
         }
+        tests = self._tests(quick, "t" if np.isfinite(quick.freedom).any() else "z")
+        columns |= {name: [_brief(each) for each in values] for name, values in tests.items()}
         scores = (
             f"Log-likelihood {self.log_likelihood:.4f}, AIC {self.aic:.2f}, BIC {self.bic:.2f}."
         )
         modes = ", ".join(f"{mode.optimum.value:.4f}" for mode in self.modes[:6])
         modes = f"The starts found {len(self.modes)} modes, at {modes}." * (len(self.modes) > 1)
-        notes = [scores, f"{basis} Intervals are Wald's." if shown else basis, modes, self.message]
+        notes = [scores, f"{basis} {quick.note}" if shown else basis, modes, self.message]
         title = f"{what} fit to {self.n_obs:,} observation{'s' * (self.n_obs != 1)}"
         return Table(title, columns, notes, digits_for(estimate, errors))
+
+    def _quick(self, errors: np.ndarray) -> Quick:
+        return Quick.of(self.metadata, np.asarray(self.optimum.estimate), errors, self.n_obs)
+
+    def _tests(self, quick: Quick, heading: str) -> dict[str, np.ndarray]:
+        tests = {heading: quick.statistic, "p_value": quick.p_value}
+        return tests if self.metadata.is_tested.any() else {}
 
     def _batch_table(
         self, what: str, estimate: np.ndarray, errors: np.ndarray, basis: str
@@ -276,6 +288,10 @@ class Fit(Tabular):
         optimum = Optimum(*map(np.asarray, self.optimum._replace(cov=cov)))
         own = {each.name: getattr(self, each.name) for each in fields(self)}
         return type(self), tuple((own | {"optimum": optimum, "deferred": None}).values())
+
+
+def _brief(value: float) -> str:
+    return "-" if np.isnan(value) else f"{value:.3g}"
 
 
 def _log_likelihood(objective: Objective, inputs: Inputs) -> jax.Array:

@@ -91,6 +91,27 @@ def summands(program: Program, sources: Iterable[int]) -> set[int]:
     return wanted
 
 
+def sample_outline(program: Program, free: Iterable[int], data: Iterable[int]) -> tuple[int, bool]:
+    """How many values a log-density scores, and whether it seems to have a dispersion.
+
+    A dispersion shows by a summand that reads `free` parameters and no `data`, as -log(sigma) does.
+    A square is taken for a constraint term instead.
+    """
+    moved, read = varying(program, free), varying(program, data)
+    wanted = {program.outputs[0]}
+    others = {s.outputs[0] for s in program.steps if s.name in ("square", "integer_pow", "mul")}
+    for step in reversed(program.steps):
+        if wanted.isdisjoint(step.outputs):
+            continue
+        moves = [i in moved or i in read for i in step.inputs]
+        if step.name == "select_n":  # into both branches; but an intercept there is no dispersion
+            moves[0], others = False, others.union(program.inputs)
+        if _is_linear(step, moves):
+            wanted = wanted.difference(step.outputs).union(compress(step.inputs, moves))
+    sizes = [math.prod(program.shapes[i]) for i in wanted & moved & read]
+    return max(sizes, default=1), bool(wanted & moved - read - others)
+
+
 def with_plain_sums(step: Step, operands: list[Array]) -> list[Array] | None:
     """A rule that spells out `a @ b` for vectors, whose terms would otherwise have no value."""
     if step.name != "dot_general" or step.eqn.outvars[0].aval.shape:  # type: ignore[attr-defined]

@@ -1,0 +1,64 @@
+"""The intervals and tests of a fit's table, which follow from its estimates and errors alone."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from estimax.results.context import Metadata
+
+_TAIL = 0.975
+_ENDLESS = np.array([[-np.inf], [np.inf]])
+_MOST_STRETCH = 3.0  # how much further than Wald's an interval may reach, away from a bound
+_AMPLE = 25  # values for each free parameter, with which these intervals cover about 95%
+_CLEAR = 0.4  # the same needs half an interval to be under this share of the way to a bound
+
+
+class Quick(NamedTuple):
+    """Wald's intervals on the log or logit scale of each range. With a fitted dispersion they use
+    Student's t and the errors of least squares, which makes them exact for a linear regression."""
+
+    low: np.ndarray
+    high: np.ndarray
+    statistic: np.ndarray  # for a value of zero; NaN but for a regression's coefficients
+    p_value: np.ndarray
+    freedom: np.ndarray  # Student's degrees of freedom; infinite for the normal distribution
+    stretch: float  # by which the errors were multiplied
+    is_rough: bool
+
+    @classmethod
+    def of(
+        cls, metadata: Metadata, estimate: np.ndarray, errors: np.ndarray, n_obs: float
+    ) -> Quick:
+        count, used = n_obs * metadata.values_per_row, metadata.dimensions - 1
+        freedom, stretch = np.inf, 1.0
+        if metadata.has_dispersion and used > 0:
+            freedom = max(count - used, 1)
+            stretch = 1.0 if metadata.restricted else np.sqrt(max(count, 1) / freedom)
+        half = special.stdtrit(freedom, _TAIL) * stretch * errors
+        edges = np.frombuffer(metadata.edges).reshape(2, -1) if metadata.edges else _ENDLESS
+        with np.errstate(all="ignore"):
+            below, above = estimate - edges[0], edges[1] - estimate
+            low, high = estimate - _reach(half, below, above), estimate + _reach(half, above, below)
+            statistic = np.where(metadata.is_tested, estimate / (stretch * errors), np.nan)
+            is_near = np.any(half > _CLEAR * np.minimum(below, above))
+        is_rough = is_near or count < _AMPLE * metadata.dimensions or metadata.has_effects
+        p_value = 2 * special.stdtr(freedom, -np.abs(statistic))
+        freedoms = np.broadcast_to(freedom, estimate.shape)
+        low, high = np.clip([low, high], *edges)
+        return cls(low, high, statistic, p_value, freedoms, stretch, is_rough)
+
+    @property
+    def note(self) -> str:
+        note = "Intervals are Wald's, on the log or logit scale of any range."
+        if np.isfinite(freedom := self.freedom.min()):
+            note += f" They use t with {freedom:.6g} degrees of freedom"
+            note += f", and errors times {self.stretch:.4g}." if self.stretch > 1 else "."
+        return note + " They may be far from 95% here: use ex.interval." * bool(self.is_rough)
+
+
+def _reach(half: np.ndarray, ahead: np.ndarray, behind: np.ndarray) -> np.ndarray:
+    """How far an interval goes towards a bound that is `ahead`, with another one `behind`."""
+    bend = half / ahead + half / behind  # its half-width on the logit scale
+    grown = np.where(bend > 0, np.expm1(np.minimum(bend, 700)) / bend, 1) * half
+    return np.where(half == 0, 0, np.minimum(grown / (1 + grown / ahead), _MOST_STRETCH * half))
