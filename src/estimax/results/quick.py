@@ -46,7 +46,7 @@ class Quick(NamedTuple):
         p_value = 2 * special.stdtr(freedom, -np.abs(statistic))
         freedoms = np.broadcast_to(freedom, estimate.shape)
         low, high = np.clip([low, high], *edges)
-        return cls(low, high, statistic, p_value, freedoms, stretch, is_rough)
+        return cls(low, high, statistic, p_value, freedoms, stretch, bool(is_rough))
 
     @property
     def note(self) -> str:
