@@ -116,7 +116,7 @@ class Trial:
 
         covered = None
         if self.interval is not None:
-            low, high, _ = fit_limits(fits, own, self.level, self.interval)
+            low, high, *_ = fit_limits(fits, own, self.level, self.interval)
             covered = (placed(low) <= self.truth) & (self.truth <= placed(high))
         given = np.isin(np.arange(len(self.truth)), places)
         return Estimates(placed(own.at(fits.optimum.estimate)), covered, given, reasons[~valid])

@@ -26,6 +26,7 @@ from estimax.uncertainty.derived import linearised, missing_errors
 
 _REFERENCES = {
     "chi2": "the chi-squared distribution",
+    "rstar": "the chi-squared distribution, after correcting for the size of the sample",
     "boundary": "an equal mixture of chi-squared distributions, with df and df - 1",
     "simulation": "simulation under the null",
 }
@@ -40,7 +41,7 @@ class Test(Tabular):
         statistic: Its value.
         df: How many dimensions the null removes.
         p_value: The chance, under the null, of a statistic at least this large.
-        method: Where that comes from: `"chi2"`, `"boundary"` or `"simulation"`.
+        method: Where that comes from: `"rstar"`, `"chi2"`, `"boundary"` or `"simulation"`.
         message: Why that method was chosen, and whether any replicates failed.
         error: The Monte Carlo error of a simulated `p_value`.
         null_statistics: The simulated statistics.

@@ -1,6 +1,7 @@
 """The likelihood-ratio test, with the null distribution that the null calls for."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
 
@@ -23,18 +24,20 @@ from estimax.parallel.members import for_one_pass, map_members
 from estimax.results.fit import Fit
 from estimax.results.observations import require_same_data
 from estimax.simulate.seeds import Seed, as_key
-from estimax.simulate.simulation import require_simulation
+from estimax.simulate.simulation import require_simulation, route
 from estimax.solve.status import Reason, has_maximum, is_cliff
+from estimax.studies import small_samples
 from estimax.studies.comparison import require_maximum_likelihood
 from estimax.studies.hypotheses import Test, asymptotic, on_bounds
 from estimax.studies.replicates import blocks, failures, refit
 from estimax.studies.resampling import require_unweighted
 from estimax.types import Data, Numbers
-from estimax.uncertainty import profiles
+from estimax.uncertainty import modified, profiles
 
 _FAR = np.array(
     [[-8.0, -12.0], [8.0, 12.0]]
 )  # two places towards each end, in units of the estimate
+_FEW = 15  # values for each parameter, below which chi-squared is further off than a simulation
 _NAME = "Likelihood-ratio"
 _SLACK = 2e-2  # in the statistic, between a null and the limit of a profile that tends to it
 _TIE = 1e-7  # statistics this close differ only by the solver's rounding
@@ -56,14 +59,15 @@ def lr_test(
 ) -> Test:
     """Test a null hypothesis that is nested in a model, by twice the gain in log-likelihood.
 
-    The reference is the chi-squared distribution where the null is regular, and an equal mixture
-    of two of them where it puts one parameter on a bound. With several on bounds, or one that the
-    null leaves unidentified (such as the position of a peak of no height), it is simulated.
+    Where the null is regular, the reference is the chi-squared distribution for the square of r*,
+    the statistic's root corrected for the size of the sample. Where the null puts one parameter on
+    a bound, it is an equal mixture of two such distributions. With several on bounds, or one that
+    the null leaves unidentified (such as the position of a peak of no height), it is simulated.
 
     Args:
         fit: The maximum likelihood fit of the full model.
         null: Values to hold, such as `{"slope": 0}`; or the fit of a model nested in this one.
-        method: `"chi2"`, `"boundary"` or `"simulation"`, to override that choice.
+        method: `"chi2"` (uncorrected), `"boundary"` or `"simulation"`, to override that choice.
         replications: How many data sets a simulation draws from the null.
         starts: How many starts each of its fits tries; five if a parameter is unidentified, and
             otherwise one. Search as widely as you did for `fit`.
@@ -76,6 +80,9 @@ def lr_test(
         >>> mean = ex.Model(lambda p, y: dist.Normal(p.mu, 1), {"mu": ex.Real()}, observed=True)
         >>> print(f"{ex.lr_test(ex.mle(mean, [0.5, 1.5, 0.8, 1.2]), {'mu': 0}).p_value:.4f}")
         0.0455
+
+    References:
+        Skovgaard (2001), Scandinavian Journal of Statistics 28, 3.
     """
     check_choice("method", method, (None, "chi2", "boundary", "simulation"))
     for each in (fit,) if isinstance(null, Mapping) else (fit, null):
@@ -100,9 +107,12 @@ def lr_test(
         )
     statistic = statistic if statistic > _TIE else 0.0
 
-    cause, blind = "", False
+    cause, blind, count = "", False, check_count("replications", replications)
     if method is None or (method == "simulation" and starts is None):
         chosen, cause, blind = _choose(fit, fit.task(model, data), null, df, statistic)
+        if method is None and chosen == "chi2":
+            plain = asymptotic(_NAME, statistic, df, False)
+            return _regular(plain, fit, fit.task(model, data), null, count, seed)
         method = method or chosen
     if method != "simulation":
         return asymptotic(_NAME, statistic, df, method == "boundary", cause)
@@ -112,9 +122,30 @@ def lr_test(
         'Or choose one yourself, with method="chi2" or method="boundary".',
     )
     settings = Settings(starts or (5 if blind else 1), seed)
-    count = check_count("replications", replications)
     found = _simulated(fit.task(model, data), null.task(), statistic, df, count, settings)
     return replace(found, message=f"{cause} {found.message}".strip())
+
+
+def _regular(plain: Test, fit: Fit, task: Task, null: Fit, count: int, seed: Seed) -> Test:
+    """The `plain` test, corrected for the size of the sample if that matters."""
+    if not (cause := modified.obstacle(fit, task)):
+        if (within := small_samples.embedded(fit, task, null)) is None:
+            cause = "the null is not the full model with some parameters held"
+        elif small_samples.is_needless(fit, *within, plain.statistic):
+            return plain
+        elif np.isfinite(p := small_samples.p_value(fit, task, *within, plain.statistic)):
+            return replace(plain, p_value=float(p), method="rstar")
+        else:
+            cause = "r* does not exist at this null"
+    if plain.statistic == 0 or modified.is_needless(fit, 0.0):
+        return plain
+    if modified.values_each(fit) < _FEW and null.source.has_data and route(null.task().objective):
+        with suppress(ModelError):  # as for weighted rows
+            found = _simulated(
+                task, null.task(), plain.statistic, plain.df, count, Settings(1, seed)
+            )
+            return replace(found, message=f"The sample is small, and {cause}. {found.message}")
+    return replace(plain, message=f"It is not corrected for the size of the sample: {cause}.")
 
 
 def _fit_null(task: Task, fit: Fit) -> Fit:

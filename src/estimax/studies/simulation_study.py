@@ -26,6 +26,7 @@ from estimax.studies.estimators import Estimates, Estimator, Trial, by_name
 from estimax.studies.replicates import blocks, failures, require_host
 from estimax.studies.scores import MEASURES, score
 from estimax.types import Data
+from estimax.uncertainty.intervals import METHODS
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -170,7 +171,7 @@ def study(
             parameter that is not fixed.
         fixed: Parameters that the fits, and the bound, take as known.
         level: Of the intervals.
-        interval: Whose coverage is scored: `"wald"`, `"profile"` or `None`.
+        interval: Whose coverage is scored: `"wald"`, `"profile"`, `"rstar"` or `None`.
         epsilon: For `within`; by default the first estimator's root mean squared error at the
             first `n`.
         starts: How many starts each fit tries.
@@ -185,7 +186,7 @@ def study(
     require_host("ex.study")
     check_model(model)
     check_level(level)
-    check_choice("interval", interval, ("wald", "profile", None))
+    check_choice("interval", interval, (*METHODS, None))
     count, named = check_count("replications", replications, 2), by_name(estimators)
     counts: Sequence[int | None] = list(n) if isinstance(n, Iterable) else [n]
     if truth is None or not counts or (n is None and (data is None or callable(data))):

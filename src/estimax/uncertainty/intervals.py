@@ -11,17 +11,30 @@ from estimax.model.model import Model
 from estimax.results.fit import Fit
 from estimax.results.posterior import Posterior
 from estimax.types import Data, Numbers
-from estimax.uncertainty import profiles
+from estimax.uncertainty import modified, profiles
 from estimax.uncertainty.derived import check_result, linearised, missing_errors, pooled, two_sided
 
 type _Method = Literal["linear", "inverted_cdf"]  # of NumPy's quantile
 
+METHODS = "rstar", "profile", "wald"
 
-class Limits(NamedTuple):
-    """The ends of an interval: numbers, arrays, or mappings of them by name."""
 
+class _Ends(NamedTuple):
     low: Any
     high: Any
+
+
+class Limits(_Ends):
+    """The ends of an interval, `(low, high)`: numbers, arrays, or mappings of them by name.
+
+    Attributes:
+        message: Which ends are not by the method that was asked for, and why.
+    """
+
+    message = ""
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n{self.message}".strip()
 
 
 @lenient
@@ -36,16 +49,22 @@ def interval(
 ) -> Limits:
     """A confidence or credible interval, as `(low, high)`.
 
-    A profile interval holds the values that a likelihood-ratio test would not reject. It stops
-    at a bound of the parameters, and is infinite on a side where the likelihood never drops far
-    enough. If the profile finds a better optimum than the fit, it is NaN and a warning says where.
+    By default it holds the values at which |r*| is within the normal quantile, where r is the
+    signed root of twice the drop in the profile log-likelihood, and r* = r + log(u / r) / r to
+    third order. That covers as stated in samples of as few as six. Where the correction does not
+    apply, or is too small to matter, r stands in for r* and the result's `message` says so.
+
+    An interval stops at a bound of the parameters, and is infinite on a side where the likelihood
+    never drops far enough. If the profile finds a better optimum than the fit, the interval is NaN
+    and a warning says where.
 
     Args:
         fit: A fit or a posterior. For a batch, the ends have a leading axis.
         of: A name or label, or a function of `p`. For a list of names, or by default for every
             parameter, the ends are mappings by name.
         level: The coverage.
-        method: For a fit, `"profile"` (the default) or `"wald"` (the default for a sandwich fit).
+        method: For a fit, `"rstar"` (the default), `"profile"` (the plain root, as in MINOS)
+            or `"wald"` (the default for a sandwich or bias-reduced fit).
             For a posterior, `"quantile"` (the default) or `"hdi"`, the shortest interval.
         model: For a pickled fit.
         data: For a pickled fit.
@@ -56,18 +75,24 @@ def interval(
         >>> low, high = ex.interval(ex.mle(coin, [1, 1, 0, 1, 1, 1, 0, 1, 1, 0]), "theta")
         >>> print(f"{low:.3f} {high:.3f}")
         0.393 0.915
+
+    References:
+        Skovgaard (1996), Bernoulli 2, 145. Severini (1999), Biometrika 86, 235.
     """
     check_level(level)
     wanted = quantity(of, check_result(fit).metadata.entries)
+    note = ""
     if isinstance(fit, Posterior):
         check_choice("method", method or "quantile", ("quantile", "hdi"))
         draws = pooled(wanted.at(fit.samples))
         low, high = _shortest(draws, level) if method == "hdi" else central(draws, level, axis=-2)
     else:
-        low, high, trouble = fit_limits(fit, wanted, level, method, model, data)
+        low, high, trouble, note = fit_limits(fit, wanted, level, method, model, data)
         if trouble:
             warn(trouble)
-    return Limits(wanted.shape.restore(low), wanted.shape.restore(high))
+    found = Limits(wanted.shape.restore(low), wanted.shape.restore(high))
+    found.message = note
+    return found
 
 
 def fit_limits(
@@ -77,17 +102,18 @@ def fit_limits(
     method: str | None,
     model: Model | None = None,
     data: Data = None,
-) -> tuple[Numbers, Numbers, str]:
-    """The flat ends, and what went wrong if anything did."""
-    method = method or ("wald" if fit.cov_kind == "sandwich" else "profile")
-    check_choice("method", method, ("profile", "wald"))
-    if method == "profile":
+) -> tuple[Numbers, Numbers, str, str]:
+    """The flat ends; what went wrong if anything did; and where another method stood in."""
+    method = method or ("wald" if fit.cov_kind in ("sandwich", "reduced") else "rstar")
+    check_choice("method", method, METHODS)
+    if method != "wald":
         profiles.require_likelihood(fit, "A profile")
-        return profiles.limits(fit, fit.task(model, data), wanted, two_sided(level))
+        asked = fit, fit.task(model, data), wanted, two_sided(level)
+        return modified.limits(*asked) if method == "rstar" else (*profiles.limits(*asked), "")
     local = linearised(fit, wanted)
     half = two_sided(level) * local.errors()
     trouble = "" if is_traced() else missing_errors(fit, half, wanted)
-    return local.values - half, local.values + half, trouble
+    return local.values - half, local.values + half, trouble, ""
 
 
 def central(draws: np.ndarray, level: float, axis: int = 0, method: _Method = "linear") -> Limits:

@@ -24,6 +24,7 @@ from estimax.solve.status import Reason, has_maximum, is_cliff
 from estimax.types import Data, Numbers
 from estimax.uncertainty import walk
 from estimax.uncertainty.derived import linearised, two_sided
+from estimax.uncertainty.roots import LEAST_ROOT
 from estimax.uncertainty.walk import End, Ray, Summit
 
 _MOST_PARAMETERS = 1000  # each stride needs a dense Hessian
@@ -173,18 +174,42 @@ def contour(
 
 def limits(fit: Fit, task: Task, wanted: Quantity, root: float) -> tuple[Numbers, Numbers, str]:
     """Where each profile has dropped by `root**2 / 2`, and what went wrong if anything did."""
-    local, count = linearised(fit, wanted), len(wanted.places)
-    signs, twice = np.repeat([-1.0, 1.0], count), np.tile(np.arange(count), 2)  # down, then up
-    along = signs[:, None] * (wanted.places[twice, None] == np.arange(wanted.size))
-    centre, errors = local.values.take(twice, axis=-1), local.errors().take(twice, axis=-1)
-    edges = edges_of(task, wanted, centre)
-    room = signs * (edges - centre)
-    end = _walk(fit, task, wanted, Ray(along, 0 * along, errors, root, room))
-    found = centre + signs * np.maximum(end.distance, 0)
-    found = np.where((end.outcome == walk.AT_LIMIT) | (end.outcome == walk.OPEN), edges, found)
-    higher = (end.outcome == walk.HIGHER).any(axis=-1, keepdims=True)
-    found = np.where((end.outcome == walk.FAILED) | higher, np.nan, found)
-    return found[..., :count], found[..., count:], _trouble(fit, end, wanted.shape.names * 2)
+    sides = Sides(fit, task, wanted)
+    return sides.limits(sides.walk(root))
+
+
+class Sides:
+    """The walks down each wanted value, and then those up them."""
+
+    def __init__(self, fit: Fit, task: Task, wanted: Quantity):
+        self._fit, self._task, self._wanted = fit, task, wanted
+        local, count = linearised(fit, wanted), len(wanted.places)
+        self._signs, twice = np.repeat([-1.0, 1.0], count), np.tile(np.arange(count), 2)
+        self._along = self._signs[:, None] * (wanted.places[twice, None] == np.arange(wanted.size))
+        self.centre = np.asarray(local.values.take(twice, axis=-1))
+        self.errors = np.asarray(local.errors().take(twice, axis=-1))
+        self._edges, self._names = edges_of(task, wanted, self.centre), wanted.shape.names * 2
+
+    def walk(self, root: ArrayLike, modified: bool = False) -> End[np.ndarray]:
+        room = self._signs * (self._edges - self.centre)
+        rays = Ray(self._along, 0 * self._along, self.errors, root, room)
+        return _walk(self._fit, self._task, self._wanted, rays, modified)
+
+    def limits(self, end: End[np.ndarray]) -> tuple[Numbers, Numbers, str]:
+        distance = np.where(end.goal < LEAST_ROOT, end.distance, np.maximum(end.distance, 0))
+        is_endless = (end.outcome == walk.AT_LIMIT) | (end.outcome == walk.OPEN)
+        found = np.where(is_endless, self._edges, self.centre + self._signs * distance)
+        higher = (end.outcome == walk.HIGHER).any(axis=-1, keepdims=True)
+        low, high = np.split(np.where((end.outcome == walk.FAILED) | higher, np.nan, found), 2, -1)
+        return low, high, _trouble(self._fit, end, self._names)
+
+    def named(self, ends: np.ndarray) -> str:
+        """The subject of a sentence about some of the ends."""
+        if ends.all():
+            return "Every end"
+        names = dict.fromkeys(np.array(self._names)[np.atleast_2d(ends).any(axis=0)].tolist())
+        members = f" in {ends.any(axis=-1).sum():,} of the fits" * self._fit.batched
+        return f"An end for {listed(names)}{members}"
 
 
 def require_likelihood(fit: object, purpose: str) -> None:
@@ -194,6 +219,11 @@ def require_likelihood(fit: object, purpose: str) -> None:
         raise ModelError(
             f"{purpose} rests on the likelihood, so it would ignore this fit's sandwich "
             'correction. Use method="wald", ex.wald_test or ex.bootstrap.'
+        )
+    if fit.cov_kind == "reduced":
+        raise ModelError(
+            f"{purpose} starts from the likelihood's maximum, which a bias-reduced fit is not. "
+            'Use method="wald" or ex.wald_test, or fit without reduce_bias=.'
         )
     if is_traced():
         raise ModelError(f"{purpose} cannot run inside jit, vmap or grad. Fit with batch=True.")
@@ -219,8 +249,10 @@ def edges_of(task: Task, wanted: Quantity, centre: ArrayLike) -> np.ndarray:
     return np.where(space.fixed[np.concatenate([wanted.places] * 2)], centre, ends)
 
 
-def _walk(fit: Fit, task: Task, wanted: Quantity, given: Ray[ArrayLike]) -> End[np.ndarray]:
-    """Walk with the quick solver, and again with the careful one wherever that fails."""
+def _walk(
+    fit: Fit, task: Task, wanted: Quantity, given: Ray[ArrayLike], modified: bool = False
+) -> End[np.ndarray]:
+    """Walk with the quick solver; and for a plain root, with the careful one where that fails."""
     if not 0 < task.objective.space.size <= _MOST_PARAMETERS:
         raise ModelError(
             f"A profile needs from 1 to {_MOST_PARAMETERS:,} free parameters, not "
@@ -237,8 +269,10 @@ def _walk(fit: Fit, task: Task, wanted: Quantity, given: Ray[ArrayLike]) -> End[
     rays = Ray(*map(np.broadcast_to, map(floats, given), shapes, strict=True))
 
     def work() -> End[np.ndarray]:
-        ends = _in_calls(task, walk.quickly, summit, rays._replace(root=rays.root * smooth), wanted)
-        again = (ends.outcome == walk.FAILED) & usable & has_doubles()
+        kernel = walk.modified if modified else walk.quickly
+        ends = _in_calls(task, kernel, summit, rays._replace(root=rays.root * smooth), wanted)
+        again = (ends.outcome == walk.FAILED) & usable & (rays.root > 0)
+        again &= has_doubles() and not modified
         if len(members := np.flatnonzero(again.any(axis=1))):
             redone = rays._replace(root=rays.root * again)
             starts, redone = jax.tree.map(lambda a: a[members], (summit, redone))
@@ -264,8 +298,8 @@ def _in_calls(
     """Arrays have leading axes of members and rays."""
     count = rays.root.shape[1]
     size = count if task.count else _RAYS
-    most = 32 if kernel is walk.quickly else 1
-    purpose: Purpose = "often" if kernel is walk.quickly else "search"
+    most = 1 if kernel is walk.carefully else 32
+    purpose: Purpose = "search" if kernel is walk.carefully else "often"
 
     def run(start: int) -> End:
         chosen = start + np.arange(size)

@@ -22,6 +22,7 @@ from estimax.model.objective import GIVEN, Inputs, Objective
 from estimax.solve import careful, newton
 from estimax.solve.derivatives import expand
 from estimax.solve.status import Reason, is_valid
+from estimax.uncertainty.roots import ANCHOR, LEAST_ROOT, Modification, Point, measurer
 
 # How a walk ends: at the wanted drop, at its distance limit, against a bound, never dropping far
 # enough, above the fit's own maximum, or lost. `profiles` relies on this order.
@@ -39,7 +40,7 @@ class Ray[A = Array](NamedTuple):
     along: A  # the distance walked is its dot product with the change in the values
     across: A  # its dot product with that change is held at zero
     scale: A  # the standard error of the distance, or NaN
-    root: A  # stop where sqrt(2 * drop) is this; zero for a ray that is not wanted
+    root: A  # stop where sqrt(2 * drop), or r*, is this; zero for a ray that is not wanted
     limit: A  # or at this distance
 
 
@@ -55,6 +56,7 @@ class End[A = Array](NamedTuple):
     entries: A  # all the parameters there
     x: A
     value: A  # of the objective there
+    goal: A  # the plain root that was sought; negative if it lies behind the estimate
 
 
 class _Walk(NamedTuple):
@@ -68,9 +70,22 @@ class _Walk(NamedTuple):
     stalls: Array  # how many strides in a row went nowhere
     strides: Array
     outcome: Array
+    goal: Array
+    anchor: Point | None  # where r* is sought: the first point, which is close to the estimate
+    is_regular: Array  # whether r* exists here
 
 
 def quickly(objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, of: Formula) -> End:
+    return _walk_all(objective, inputs, summit, rays, of, _by_newton(objective, inputs))
+
+
+def modified(objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, of: Formula) -> End:
+    """To where r* is the ray's root. The distance is NaN if it does not exist there."""
+    measure = measurer(objective, inputs, summit.x)
+    return _walk_all(objective, inputs, summit, rays, of, _by_newton(objective, inputs), measure)
+
+
+def _by_newton(objective: Objective, inputs: Inputs) -> Climb:
     evaluate = kernels.evaluator(objective, inputs)
 
     def climb(spring: Spring, x: Array, tolerance: Array) -> tuple[Array, Array, Array]:
@@ -92,7 +107,7 @@ def quickly(objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, of:
         x, value = newton.choose(near(state), ahead, (state.x, state.here.value))
         return x, value, trusted
 
-    return _walk_all(objective, inputs, summit, rays, of, climb)
+    return climb
 
 
 def carefully(objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, of: Formula) -> End:
@@ -129,6 +144,7 @@ def _walk_all(
     rays: Ray,
     of: Formula,
     climb: Climb,
+    measure: Callable[[Spring, Array], Point] | None = None,
 ) -> End:
     given, centre = inputs[GIVEN], of(inputs[GIVEN])
     sound = jnp.isnan(summit.value)
@@ -140,40 +156,67 @@ def _walk_all(
             return jnp.sum(jnp.where(direction != 0, direction * moved, 0))
 
         def stride(now: _Walk) -> _Walk:
-            target, slope, stiffness = _aim(now, ray, scale)
+            aimed = ray._replace(root=now.goal)
+            if measure:
+                least = jnp.maximum(now.goal, LEAST_ROOT)
+                aimed = ray._replace(root=jnp.where(now.strides == 0, ANCHOR, least))
+            target, slope, stiffness = _aim(now, aimed, scale)
 
             def spring(x: Array) -> Array:
                 miss, astray = change(x, ray.along) - target, change(x, ray.across)
                 return slope * miss - (stiffness * miss**2 + _SIDEWAYS * astray**2) / 2
 
-            start = jnp.where(_root(now.drop) < 1.5 * ray.root, now.x, now.inside[0])
+            start = jnp.where(_root(now.drop) < 1.5 * aimed.root, now.x, now.inside[0])
             # An ordinary walk ends within a few strides. A longer one must see tiny changes.
             tolerance = jnp.where(sound & (now.strides < 3), 1e-3, 1e-8)
+            if measure:  # the correction is a ratio of small numbers near the estimate
+                tolerance = jnp.minimum(tolerance, 1e-3 * aimed.root)
             x, value, trusted = climb(spring, start, tolerance)
             distance, drop = change(x, ray.along), peak - (value - spring(x))
             slope -= stiffness * (distance - target)
-            return _arrive(now, ray, scale, target, x, distance, drop, slope, trusted)
+            if measure:
+                now = _with_goal(now, ray, measure(lambda x: change(x, ray.along)[None], x))
+                aimed = ray._replace(root=jnp.maximum(now.goal, LEAST_ROOT))
+            return _arrive(now, aimed, scale, target, x, distance, drop, slope, trusted)
 
         # The unit of distance: the standard error, or else the first usable stand-in for it.
         guesses = ray.scale, 10 * change(summit.x, ray.along), 0.1 * ray.along @ centre, 1.0
         sizes = jnp.abs(jnp.stack(guesses)) * jnp.array([1, ~sound, 1, 1])
         scale = sizes[jnp.argmax(jnp.isfinite(sizes) & (sizes > 1e-12 * sizes[2]))]
         zero, count = jnp.zeros(()), jnp.zeros((), np.int32)
-        outcome = jnp.where(ray.root > 0, jnp.where(ray.limit > 0, WALKING, AT_LIMIT), FAILED)
+        outcome = jnp.where(ray.root != 0, jnp.where(ray.limit > 0, WALKING, AT_LIMIT), FAILED)
         first = _Walk(
             *(summit.x, zero, zero, 1 / scale, (summit.x, zero), zero + np.inf, zero),
-            *(count, count, outcome.astype(np.int32)),
+            *(count, count, outcome.astype(np.int32), ray.root),
+            *(Point(zero, zero) if measure else None, zero == 0),
         )
         end = lax.while_loop(lambda now: now.outcome == WALKING, stride, first)
-        rest = jnp.where(end.outcome == CROSSED, (ray.root - _root(end.drop)) / end.rate, 0)
+        root = _root(end.drop)
+        distance = end.distance + (end.goal - root) / end.rate
+        if measure:  # close to the estimate, the distance is a parabola in the root
+            near = scale * end.goal + (end.distance - scale * root) * (end.goal / root) ** 2
+            distance = jnp.where(end.goal < LEAST_ROOT, near, distance)
+        distance = jnp.where(end.is_regular, distance, np.nan)
+        distance = jnp.where(end.outcome == CROSSED, distance, end.distance)
         entries = objective.space.declared(end.x, given)
-        return End(end.outcome, end.distance + rest, end.drop, entries, end.x, peak - end.drop)
+        return End(end.outcome, distance, end.drop, entries, end.x, peak - end.drop, end.goal)
 
     return lax.map(walk, rays)
 
 
 def _root(drop: Array) -> Array:
     return jnp.sqrt(2 * jnp.maximum(drop, 0))
+
+
+def _with_goal(now: _Walk, ray: Ray, point: Point) -> _Walk:
+    """The plain root at which r* would be the ray's, as seen from this point."""
+    anchor = newton.choose(now.strides == 0, point, now.anchor)
+    assert anchor is not None
+    slope, offset = Modification.between(anchor, point)
+    is_regular = jnp.isfinite(goal := (ray.root - offset) / slope)
+    return now._replace(
+        goal=jnp.where(is_regular, goal, now.goal), anchor=anchor, is_regular=is_regular
+    )
 
 
 def _aim(now: _Walk, ray: Ray, scale: Array) -> tuple[Array, Array, Array]:
@@ -239,4 +282,5 @@ def _arrive(
         stalls,
         now.strides + 1,
         outcome,
+        *now[-3:],
     )

@@ -1,0 +1,96 @@
+"""The modified signed root r* of the likelihood ratio, as pure functions.
+
+The plain root r = sqrt(2 * drop) has a density close to phi(r) * r / u, for Barndorff-Nielsen's u.
+With log(u / r) = a r + b r**2 that is a normal density of precision k = 1 + 2b and mean -a / k, so
+r* = sqrt(k) r + a / sqrt(k). It agrees with the usual r + log(u / r) / r to the order at which that
+is derived, and is closer where the nuisance parameters are many for the sample.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from estimax.estimate import kernels
+from estimax.model.objective import Inputs, Objective
+from estimax.solve.derivatives import expand, slopes
+from estimax.solve.linalg import eliminate, invert
+from estimax.uncertainty.canonical import canonical
+
+ANCHOR = 0.01  # the root at which `a` is measured
+LEAST_ROOT = 0.25  # closer to the estimate, `b` cannot be told from `a`
+_STIFF = 1e4  # holds the constraints, relative to their own precision
+_PINNED = 1e3  # a logarithm with this variance has run to its bound
+_LEAST_PRECISION, _MOST_PRECISION = 0.05, 4.0  # beyond these, the expansion has broken down
+
+
+class Point(NamedTuple):
+    """On a profile. Both are NaN where the maximum there is not regular."""
+
+    root: Array
+    shift: Array  # log(u / r) / r
+
+
+class Modification(NamedTuple):
+    """r* = slope * r + offset, near one point of a profile."""
+
+    slope: Array
+    offset: Array
+
+    @classmethod
+    def between(cls, anchor: Point, point: Point) -> Modification:
+        is_apart = point.root > 2 * anchor.root
+        b = jnp.where(is_apart, (point.shift - anchor.shift) / (point.root - anchor.root), 0)
+        k = jnp.where(1 + 2 * b < _MOST_PRECISION, jnp.maximum(1 + 2 * b, _LEAST_PRECISION), np.nan)
+        a = anchor.shift - b * anchor.root + 0 * point.shift
+        return cls(jnp.sqrt(k), a / jnp.sqrt(jnp.maximum(k, 0.25)))
+
+
+def measurer(
+    objective: Objective, inputs: Inputs, top: Array
+) -> Callable[[Callable[[Array], Array], Array], Point]:
+    """A function of some constraints, and of a point that is the maximum given their values there.
+
+    For several constraints, r / u is Skovgaard's (2001) gamma.
+    """
+    evaluate, phi = kernels.evaluator(objective, inputs), canonical(objective, inputs, top)
+    peak = evaluate(top)
+    cov, log_information = _inverse(peak.curvature)
+
+    def measure(held: Callable[[Array], Array], x: Array) -> Point:
+        here, normals = evaluate(x), slopes(held, x)
+        precision = invert(normals.T @ cov @ normals)
+        forces = precision @ normals.T @ cov @ here.gradient  # Lagrange's multipliers
+        bent = here.curvature - expand(lambda x: forces @ held(x), x).curvature
+        # Stiffening the constraints leaves the determinant along them as it is.
+        given, log_stiff = _inverse(bent + _STIFF * normals @ precision @ normals.T)
+        log_nuisance = log_stiff + _inverse(normals.T @ given @ normals)[1]
+
+        change, jacobian = objective.repaired(lambda x: (phi(x), slopes(phi, x)))(x)
+        score = jnp.linalg.solve(jacobian, normals @ forces)  # in the canonical parameter
+        sign, log_volume = jnp.linalg.slogdet(jacobian)
+        root = jnp.sqrt(2 * (peak.value - here.value))
+        log_u = jnp.log(-sign * score @ change) + log_volume + (log_information - log_nuisance) / 2
+        if (count := len(forces)) == 1:
+            log_u -= jnp.log(jnp.abs(forces[0]))
+        else:
+            information = here.curvature - expand(lambda x: score @ phi(x), x).curvature
+            spread = normals.T @ invert(information) @ normals
+            length = jnp.sqrt(forces @ spread @ forces)
+            log_u += _inverse(spread)[1] / 2 + count * jnp.log(root / length) - jnp.log(root)
+
+        shift = (log_u - jnp.log(root)) / root
+        is_free = jnp.all(~objective.space.ends.logarithmic | (jnp.diag(given) < _PINNED))
+        is_regular = is_free & jnp.isfinite(shift)
+        return jax.tree.map(lambda each: jnp.where(is_regular, each, np.nan), Point(root, shift))
+
+    return measure
+
+
+def _inverse(matrix: Array) -> tuple[Array, Array]:
+    """And the log-determinant; NaN unless the matrix is positive definite."""
+    axes, pivots = eliminate(matrix, 0.0, jnp.zeros(len(matrix)))
+    return (axes / pivots) @ axes.T, jnp.sum(jnp.log(pivots))
