@@ -154,3 +154,34 @@ def test_a_prediction_keeps_the_fitted_mean_of_a_column():
 def test_a_second_term_takes_the_first_free_name():
     model = families.linear_regression("y ~ (1|a_3) + (1|a) + (0 + x|a)", TABLE.assign(a_3=B))
     assert list(model.prior.parts) == ["a_3", "a", "a_2"]
+
+
+def _balanced(y, times):
+    """The maximum for random intercepts and slopes at common times, in closed form; and whether
+    their covariance has full rank there."""
+    groups, count = y.shape
+    design = np.c_[np.ones(count), times]
+    lines = np.linalg.lstsq(design, y.T)[0]
+    within = np.sum((y.T - design @ lines) ** 2) / groups
+    between = np.sort(np.linalg.eigvals(np.cov(lines, bias=True) @ design.T @ design).real)
+    for pooled in range(3):  # a direction with less variance than the residuals' joins them
+        variance = (within + between[:pooled].sum()) / (count - 2 + pooled)
+        if np.all(between[pooled:] > variance):
+            volume = (count - 2 + pooled) * np.log(variance) + np.log(between[pooled:]).sum()
+            return -groups * (count * (1 + np.log(2 * np.pi)) + volume) / 2, not pooled
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::estimax.FitWarning")
+def test_random_slopes_have_one_maximum_wherever_time_starts():
+    times, table = np.arange(6) - 2.5, {"g": np.arange(120) // 6, "x": np.arange(120.0)}
+    model = families.linear_regression("y ~ x + (x|g)", table | {"y": np.arange(120.0)})
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        y = 1 + 0.3 * rng.normal(size=(20, 1)) + (0.5 + 0.15 * rng.normal(size=(20, 1))) * times
+        y += rng.normal(size=y.shape)
+        value, is_interior = _balanced(y, times)
+        for start in 0, 40, 2020:
+            fit = ex.mle(model, table | {"x": np.tile(times + start, 20), "y": y.ravel()})
+            close(fit.log_likelihood, value, 0, 1e-4)
+            assert fit.status == (ex.Status.OK if is_interior else ex.Status.AT_BOUNDARY)

@@ -104,6 +104,7 @@ def test_where_quadrature_is_impossible_the_same_error_is_flagged():
     model = families.logistic_regression("y ~ 1 + (1|g) + (1|h)", table)
     fit = flagged(ex.Status.APPROXIMATE, model, table, fixed={"h_scale": 0.1})
     assert "g_scale" in fit.message and fit.params.g_scale > 8 and fit.stderr.g_scale > 0
+    flagged(ex.Status.APPROXIMATE, model, table, fixed={"h_scale": 0.1}, method="lbfgs")
 
 
 def test_a_kinked_prior_is_named():

@@ -19,7 +19,7 @@ from estimax.results.messages import ON_BOUND, SUSPECT
 from estimax.solve import careful, lbfgs, newton
 from estimax.solve.derivatives import Quadratic, expand, expand_forward, expand_scalars, slopes
 from estimax.solve.linalg import invert
-from estimax.solve.status import Reason, Solution, Status, status_of
+from estimax.solve.status import ON_THE_BOUND, Reason, Solution, Status, status_of
 from estimax.solve.surface import Surface
 
 type Target = Callable[[Array], Array]
@@ -209,7 +209,7 @@ def describe(
 
         held = jnp.where(found.side < 0, space.ends.bounded_below, space.ends.bounded_above)
         held &= found.side != 0
-        on_bound = jnp.where(held, 800 * found.side, x)  # where exp is exactly 0
+        on_bound = jnp.where(held, ON_THE_BOUND * found.side, x)
         estimate = space.declared(on_bound, given)
         pinned = moved_by(held) & ~moved_by(~held, on_bound)
         suspect = moved_by(found.suspect, on_bound)

@@ -106,22 +106,36 @@ class RandomTerm:
         count, groups = len(self.slopes), self.grouping.labels
         last = (count,) * (count > 1)
 
-        def start(data: Data) -> Array:
-            sizes = jnp.sqrt(jnp.mean(self._columns(data) ** 2, axis=0)).reshape(last)
-            return unit(data) / sizes
+        def covariance(data: Data) -> Array:
+            """That of independent effects of the columns once those are made orthonormal. So the
+            start is the same model wherever a column's zero lies, as the estimate is."""
+            moments = (columns := self._columns(data)).T @ columns / len(columns)
+            own = np.eye(count) * moments
+            return jnp.linalg.inv(moments + _RIDGE * own if self.is_correlated else own)
+
+        def scales(data: Data) -> Array:
+            return unit(data) * jnp.sqrt(jnp.diag(covariance(data))).reshape(last)
+
+        def correlations(data: Data) -> Array:
+            sizes = jnp.sqrt(jnp.diag(found := covariance(data)))
+            return (found / sizes / sizes[:, None])[(0, 1) if count == 2 else ...]
 
         effect = Real(shape=(len(groups), *shape, *last))
         kinds: Kinds = {
             self.name: changed(effect, levels=groups, columns=classes or self.slopes * bool(last)),
             f"{self.name}_scale": changed(
-                Positive(shape=last, init=start), levels=self.slopes * bool(last)
+                Positive(shape=last, init=scales), levels=self.slopes * bool(last)
             ),
         }
         if self.is_correlated and count == 2:
-            kinds[f"{self.name}_correlation"] = changed(Interval(-1, 1), at_bound=SINGULAR)
+            kinds[f"{self.name}_correlation"] = changed(
+                Interval(-1, 1, init=correlations), at_bound=SINGULAR
+            )
         elif self.is_correlated and count > 2:
             names = {"levels": self.slopes, "columns": self.slopes}
-            kinds[f"{self.name}_correlation"] = changed(Correlation(count), **names)
+            kinds[f"{self.name}_correlation"] = changed(
+                Correlation(count, init=correlations), **names
+            )
         return kinds
 
     def prior(self, p: Namespace) -> dist.Distribution:

@@ -17,6 +17,7 @@ type Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 _PROBE = 1e-4  # the step of a difference, in standard errors
 _CLOSE = 1e-9  # the squared distance from the maximum, likewise
+_WORTH_MEASURING = 1e-3  # a climb that stalls this close has a poor estimate of the curvature
 _LOG_REACH = 1.0  # the longest step in a logarithmic coordinate
 _LEAST_SHARE = 0.01  # of the axes' own curvature, which every direction is given at the start
 _MOST_BEND = 0.01  # by which the curvature may differ between the two sides of a sound maximum
@@ -72,9 +73,11 @@ def _climbed(
         if not (
             decrement > _CLOSE and reach**2 > _CLOSE and np.all(abs(x) * logarithmic < RUNAWAY)
         ):
-            return x, here, 0 <= decrement <= _CLOSE
-        share = min(1, reach / np.sqrt(decrement), _LOG_REACH / np.max(abs(move) * logarithmic))
-        step, slope = share * move, share * decrement
+            return x, here, 0 <= decrement < _WORTH_MEASURING
+        move = _restrained(here, move, logarithmic)
+        length = np.sqrt(move @ here.curvature @ move)
+        step = move * min(1, reach / length)
+        slope = step @ here.gradient
         (value,), (gradient,) = evaluate((x + step)[None])
         gain = value - here.value if np.isfinite(value + gradient.sum()) else -np.inf
         # Near the top a gain is lost in the rounding of the values, and the slopes tell it better.
@@ -82,8 +85,18 @@ def _climbed(
             curvature = _updated(here.curvature, step, here.gradient - gradient)
             x, here, reach = x + step, Local(value, gradient, curvature), 2 * reach
         else:  # back to the top of the parabola along this line
-            reach = share * np.sqrt(decrement) * max(slope / (2 * (slope - gain)), 0.2)
+            reach = min(reach, length) * max(slope / (2 * (slope - gain)), 0.2)
     return x, here, False
+
+
+def _restrained(here: Local, move: np.ndarray, logarithmic: np.ndarray) -> np.ndarray:
+    """`move`, with the logarithms damped until none goes far. Merely shortening it would let one
+    that no longer matters, on its way to a bound, hold up all the rest."""
+    damping = move @ here.gradient / np.sum(move**2 * logarithmic) / 8
+    while np.max(abs(move) * logarithmic) > _LOG_REACH:
+        move = np.linalg.solve(here.curvature + np.diag(damping * logarithmic), here.gradient)
+        damping *= 2
+    return move
 
 
 def _updated(curvature: np.ndarray, step: np.ndarray, fall: np.ndarray) -> np.ndarray:

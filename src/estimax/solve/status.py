@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+ON_THE_BOUND = 800.0  # a logarithmic coordinate at which exp is exactly 0
+
 
 class Status(enum.IntEnum):
     """The verdict on a fit. When several apply, it is the one with the highest value."""

@@ -8,7 +8,7 @@ from jax import Array
 
 from estimax.solve.newton import RUNAWAY
 from estimax.solve.scan import Scan
-from estimax.solve.status import Reason, Solution
+from estimax.solve.status import ON_THE_BOUND, Reason, Solution
 from estimax.solve.surface import Surface
 from estimax.solve.whitening import Whitening
 
@@ -53,6 +53,13 @@ def judge(surface: Surface, origin: Array, x: Array, findings: Findings) -> Solu
     asymptote &= jnp.any(seen.drops)  # else it is what remains of a term that a bound has removed
     levelled = stationary & (asymptote | jnp.any(seen.one_sided))
     open_ended = jnp.where(asymptote, moved_by(unsound), moved_by(seen.one_sided))
+    # Level ground that leads to finite bounds is no asymptote, if the value there is the same.
+    heading = jnp.where(open_ended, jnp.sign(x - origin), side)
+    is_finite = jnp.where(heading < 0, ends.bounded_below, ends.bounded_above) & (heading != 0)
+    attained = levelled & jnp.all(is_finite | ~(open_ended | at_infinity)) & jnp.any(open_ended)
+    if ends.logarithmic.any():
+        limit = surface.values(jnp.where(is_finite, ON_THE_BOUND * heading, x)[None])[0]
+        attained &= jnp.abs(limit - local.value) < 1e-6 + local.noise
     # A spike, or a shape so extreme that rounding stops the climb short of infinity.
     ran = (side == 0) & (travel > 15) & ends.logarithmic
     drowned = ~stationary & ~verified & jnp.any(ran & (local.stiffness > 1e9))
@@ -65,6 +72,7 @@ def judge(surface: Surface, origin: Array, x: Array, findings: Findings) -> Solu
         (has_collapsed(surface, x, local) | drowned, Reason.UNBOUNDED, ran),
         (jnp.any(local.broken) & ~verified, Reason.NAN_DERIVATIVE, local.broken),
         (levelled & jnp.all(~open_ended | never_moved), Reason.PLATEAU, open_ended),
+        (attained, Reason.BOUND, moved_by(unsound)),
         (levelled, Reason.ASYMPTOTE, open_ended | at_infinity),
         (best & jnp.any(seen.jump), Reason.JUMPS, moved_by(seen.jump)),
         (~stationary & ~verified, Reason.STALLED, moved_by(local.slopes**2 > 1e-8)),
@@ -79,6 +87,7 @@ def judge(surface: Surface, origin: Array, x: Array, findings: Findings) -> Solu
     conditions, reasons, suspects = zip(*cases, strict=True)
     first = jnp.argmax(jnp.stack(conditions))
     reason = jnp.asarray(reasons, np.int32)[first]
+    side = jnp.where(attained & (reason == Reason.BOUND), heading, side)
     last_step = local.axes @ jnp.where(sound & stationary, local.slopes, 0)
     x = x + jnp.where(jnp.any(unsound), 0, last_step)
     return Solution(x, local.value, cov, reason, jnp.stack(suspects)[first], side)

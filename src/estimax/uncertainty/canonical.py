@@ -145,8 +145,8 @@ def _at_nodes(objective: Objective, inputs: Inputs, top: Array) -> _Sample:
         return jax.vmap(own if objective.model.observed is not None else jax.vmap(own))(y)
 
     seen, rule = inputs[simulation.response(objective)], partial(rough_rule, partial(log_f, top))
-    if objective.model.observed is None:
-        nodes, masses = rule(seen, *objective.model.support or (), False)
+    if objective.model.observed is None and objective.model.support:
+        nodes, masses = rule(seen, *objective.model.support, False)
     else:
         fitted = objective.evaluate(objective.at(top, inputs), inputs)
         nodes, masses = rule(seen, *ends(fitted), fitted.is_discrete)

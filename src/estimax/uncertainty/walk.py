@@ -260,8 +260,10 @@ def _arrive(
     stuck = jnp.abs(distance - now.distance) <= 1e-3 * jnp.abs(target - now.distance)
     stalls = jnp.where(short & stuck & fading & (gain < 1e-5), now.stalls + 1, 0)
     left = jnp.abs(ray.limit - distance)
+    # The rest of the way is extrapolated. For r*, which is itself approximate, it may be further.
+    near = 3e-4 if now.anchor is None else 1e-2
     sure = {
-        CROSSED: (jnp.abs(root - ray.root) < 3e-4 * jnp.minimum(ray.root, 1)) & (slope > 0),
+        CROSSED: (jnp.abs(root - ray.root) < near * jnp.minimum(ray.root, 1)) & (slope > 0),
         AT_LIMIT: short & (left < 1e-3 * ray.limit) & (left * jnp.abs(slope) < 1e-3),
         BLOCKED: stalls > 1,
         OPEN: short & (distance > 1e5 * scale) & fading & (gain < 1e-3) & jnp.isinf(ray.limit),
