@@ -179,7 +179,8 @@ def _searched(objective: Objective, inputs: Inputs, top: Array) -> _Sample:
         low, high, is_discrete, is_short = jnp.asarray(_RANGES)[kind]
 
         def whole(y: Array) -> Array:
-            left_out = jnp.where(is_discrete, lax.lgamma(y + 1), jnp.log(y))
+            log = jnp.log(z := y + is_discrete)
+            left_out = jnp.where(is_discrete, (z - 0.5) * log - z + 1 / (12 * z), log)  # Stirling
             return log_f(top, column, y) - jnp.where(is_short, left_out, 0)
 
         nodes, masses = rough_rule(whole, columns[column], low, high, is_discrete)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 NODES = 11
 _SPACING = 0.45  # in standard deviations, at the centre
 _ROUNDS = 5  # of centring and scaling the nodes
-_DISTANCES = 10.0 ** np.arange(-14, 15)
+_DISTANCES = 30.0 ** np.arange(-9, 10)
 _NEGLIGIBLE = 1e-10
 
 
