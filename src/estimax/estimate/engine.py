@@ -21,7 +21,7 @@ from estimax.errors import (
     listed,
     warn,
 )
-from estimax.estimate import cluster, drivers, kernels, multistart, stochastic, traced
+from estimax.estimate import cluster, drivers, kernels, multistart, reduction, stochastic, traced
 from estimax.estimate.audit import audited, needs_audit
 from estimax.estimate.precision import refuse_blurred
 from estimax.estimate.support import UNSUPPORTED, lacks_errors
@@ -128,6 +128,10 @@ def _audited(task: Task, fit: Fit) -> Fit:
 
 def maximise(task: Task, settings: Settings) -> Fit:
     """Fit without raising or warning: the verdict is in `status` alone."""
+    if task.request.reduce_bias:
+        reduction.check(task)
+        unreduced = replace(task, request=task.request._replace(reduce_bias=False))
+        return reduction.reduced(task, maximise(unreduced, settings), settings.seed)
     starts = settings.starts
     others: Iterable[Task]
     if isinstance(starts, Sequence) and starts:

@@ -36,6 +36,7 @@ def mle(
     by: str | Sequence[str] | None = None,
     executor: Executor = None,
     reml: Reml = False,
+    reduce_bias: bool = False,
 ) -> Fit:
     """The maximum likelihood estimate, its covariance and a verdict.
 
@@ -50,7 +51,7 @@ def mle(
         init: Starting values by name or label (`"beta[0]"`). They may carry a batch axis.
         fixed: Values to hold, given in the same way.
         starts: How many starts to try, or a list of them. The best valid estimate wins.
-        seed: For further starts and for minibatches.
+        seed: For further starts, minibatches, and a bias that has to be simulated.
         method: `"newton"` (the default up to 200 parameters), `"lbfgs"`, or an optax optimiser.
             After an optimiser's `steps`, the default method finishes and gives the verdict.
         steps: For an optax optimiser; 1,000 by default.
@@ -65,6 +66,10 @@ def mle(
         executor: To spread a batch over: one from `concurrent.futures`, or a Dask `Client`.
         reml: Maximise the restricted likelihood, which integrates out a regression's coefficients
             too. For a model of your own, name them, as in `reml=["a", "b"]`.
+        reduce_bias: Remove the bias of order 1/n on the declared scale, by solving Firth's
+            `U + E[U tr(inv(I) (U U' + H))] / 2 = 0` for the score `U`, its derivative `H` and the
+            expected information `I`. This gives finite estimates under separation. A bare
+            log-density takes one step by the empirical form. Not inside `jit`, `vmap` or `grad`.
 
     Raises:
         DataError: If one data set cannot be used. In a batch that member gets `BAD_DATA`.
@@ -76,10 +81,19 @@ def mle(
         >>> fit = ex.mle(coin, [1, 1, 0, 1, 1, 1, 0, 1, 1, 0])
         >>> print(f"{fit.params.theta:.3f} +- {fit.stderr.theta:.3f}", fit.ok)
         0.700 +- 0.145 True
+        >>> odds = ex.Model(lambda p, y: dist.Bernoulli(logits=p.b), {"b": ex.Real()},
+        ...                 observed=True)
+        >>> print(f"{np.exp(ex.mle(odds, [1, 1, 1], reduce_bias=True).params.b):.3f}")  # 3.5 / 0.5
+        7.000
+
+    References:
+        Firth (1993), Bias reduction of maximum likelihood estimates, Biometrika 80, 27-38.
+        Kosmidis and Lunardon (2024), Empirical bias-reducing adjustments to estimating functions,
+        Journal of the Royal Statistical Society B 86, 62-89.
     """
     request = Request(
         "likelihood", init, fixed, missing, frequency_weights, sampling_weights, batch, by
-    )
+    )._replace(reduce_bias=reduce_bias)
     settings = Settings(starts, seed, method, steps, batch_size, dtype, executor)
     return estimate(make_task(for_likelihood(model, reml), data, request), settings)
 

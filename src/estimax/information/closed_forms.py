@@ -1,8 +1,8 @@
 """The information of well-known distributions, which needs no integral.
 
 Each is given as features of the distribution whose Jacobian `J`, in any parameters, makes the
-information `J.T @ J`. The features are linear in a distribution `q`, with coefficients taken from
-the one that is `here`.
+information `J.T @ J`. The features are functions of a distribution `q`, with coefficients taken
+from the one that is `here`.
 """
 
 from collections.abc import Callable
@@ -25,6 +25,16 @@ def features_of(distribution: Distribution) -> Features | None:
         if kind in _KNOWN and type(distribution).sample is kind.sample:  # type: ignore[attr-defined]
             return _KNOWN[kind]
     return None
+
+
+def has_mean_features(distribution: Distribution) -> bool:
+    """Whether its features are linear in the means of an exponential family's statistics.
+
+    Single trials are left out: a sum over their outcomes keeps its digits at extreme logits.
+    """
+    linear = dist.Poisson, dist.Exponential, dist.MultinomialProbs, dist.MultinomialLogits
+    normal = dist.Normal, dist.LogNormal, dist.MultivariateNormal
+    return isinstance(distribution, linear + normal) and features_of(distribution) is not None
 
 
 def _stacked(*features: ArrayLike) -> Array:
@@ -55,6 +65,12 @@ def _symmetric(location: float, scale: float) -> Features:
     return lambda q, here: _stacked(
         np.sqrt(location) * q.loc / here.scale, np.sqrt(scale) * q.scale / here.scale
     )
+
+
+def _normal(q: Distribution, here: Distribution) -> Array:
+    """The mean and the mean square of the standardised value."""
+    shift = (q.loc - here.loc) / here.scale
+    return _stacked(shift, ((q.scale / here.scale) ** 2 + shift**2) / np.sqrt(2))
 
 
 def _gamma(q: Distribution, here: Distribution) -> Array:
@@ -90,10 +106,9 @@ def _student(q: Distribution, here: Distribution) -> Array:
 
 def _multivariate_normal(q: Distribution, here: Distribution) -> Array:
     root = jnp.linalg.inv(here.scale_tril)
-    location = jnp.einsum("...ij,...j->...i", root, q.loc)
-    spread = root @ q.covariance_matrix @ root.mT / np.sqrt(2)
-    spread = spread.reshape(*spread.shape[:-2], -1)
-    spread = jnp.broadcast_to(spread, (*location.shape[:-1], spread.shape[-1]))
+    location = jnp.einsum("...ij,...j->...i", root, q.loc - here.loc)
+    spread = root @ q.covariance_matrix @ root.mT + location[..., None] * location[..., None, :]
+    spread = spread.reshape(*spread.shape[:-2], -1) / np.sqrt(2)
     return jnp.concatenate([location, spread], axis=-1)
 
 
@@ -103,7 +118,7 @@ _KNOWN: dict[type, Features] = {
     **dict.fromkeys((dist.BernoulliLogits, dist.BinomialLogits, dist.GeometricLogits), _by_mean),
     **dict.fromkeys((dist.CategoricalProbs, dist.MultinomialProbs), _cells),
     **dict.fromkeys((dist.CategoricalLogits, dist.MultinomialLogits), _cells),
-    **dict.fromkeys((dist.Normal, dist.LogNormal), _symmetric(1, 2)),
+    **dict.fromkeys((dist.Normal, dist.LogNormal), _normal),
     dist.Laplace: _symmetric(1, 1),
     dist.Cauchy: _symmetric(1 / 2, 1 / 2),
     dist.Logistic: _symmetric(1 / 3, (3 + np.pi**2) / 9),

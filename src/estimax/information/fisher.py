@@ -20,7 +20,7 @@ from estimax.information import kernels
 from estimax.information.design import Fixed, check_values, design, rows_are_alike
 from estimax.information.kernels import Measured, MonteCarlo
 from estimax.information.synthetic import on_data
-from estimax.model.independence import is_independent, require_terms
+from estimax.model.independence import require_terms
 from estimax.model.model import Model, check_model
 from estimax.model.objective import Objective
 from estimax.model.space import assign
@@ -251,8 +251,7 @@ def _has_no_information(reason: Numbers, kind: str) -> Numbers:
 
 def _monte_carlo(task: Task, key: jax.Array, draws: int | None) -> Measured:
     objective = task.objective
-    is_given = simulation.route(objective) == "distribution"  # which draws rows independently
-    independent = bool(objective.term_shape) and (is_given or is_independent(objective))
+    independent = kernels.has_independent_draws(objective)
     # Each independent row counts as a draw of its own, so fewer terms reach the same error.
     terms, most = (4e5, 1e5) if independent else (1e7, 2e4)
     usual = np.clip(terms / objective.n_terms, 200, most)

@@ -12,6 +12,7 @@ from numpyro.distributions import Distribution
 
 from estimax.information.closed_forms import features_of
 from estimax.model.distributions import bounds, log_prob, unwrapped
+from estimax.model.independence import is_independent
 from estimax.model.namespace import Namespace
 from estimax.model.objective import GIVEN, WEIGHTS, Inputs, Objective
 from estimax.simulate import simulation
@@ -19,6 +20,8 @@ from estimax.simulate.quadrature import LEAK, LogDensity, Rule, integrate
 from estimax.solve.derivatives import expand, slopes
 from estimax.solve.newton import off_round_numbers
 from estimax.types import Numbers
+
+type Terms = Callable[[Namespace], Array]
 
 # A regular model has a mean score of zero. It is taken to differ from zero beyond these limits.
 _EXACT_DRIFT = 1e-7  # its square as a share of the score's variance, which quadrature may leave
@@ -32,7 +35,7 @@ class Measured(NamedTuple):
     irregular: Numbers  # for each entry: the support moves with it, or its mean score is not zero
 
 
-class _Point:
+class Point:
     """Functions of the parameters, differentiated at the given values."""
 
     def __init__(self, objective: Objective, inputs: Inputs) -> None:
@@ -52,7 +55,9 @@ class _Point:
         return simulation.distribution(self.objective, p, self.inputs)
 
     def weights(self, shape: tuple[int, ...]) -> Array:
-        """Each row's weight, spread over an array with that first axis."""
+        """Each row's weight, spread over an array with that first axis; or else their sum."""
+        if not shape:
+            return self.objective.n_obs(self.inputs)
         if WEIGHTS not in self.inputs:
             return jnp.ones(shape)
         weights = self.objective.weights(self.inputs)
@@ -91,7 +96,7 @@ class OfBlock:
 
 
 def observed(objective: Objective, inputs: Inputs) -> Measured:
-    point = _Point(objective, inputs)
+    point = Point(objective, inputs)
 
     def total(values: Array) -> Array:
         return objective.log_likelihood(point.at(values), inputs)
@@ -101,11 +106,11 @@ def observed(objective: Objective, inputs: Inputs) -> Measured:
 
 
 def score(objective: Objective, inputs: Inputs) -> Array:
-    return _Point(objective, inputs).slopes(lambda p: objective.log_likelihood(p, inputs))
+    return Point(objective, inputs).slopes(lambda p: objective.log_likelihood(p, inputs))
 
 
 def outer_product(objective: Objective, inputs: Inputs) -> Measured:
-    point = _Point(objective, inputs)
+    point = Point(objective, inputs)
     scores = point.slopes(lambda p: objective.terms(p, inputs))
     possible = jnp.isfinite(objective.log_likelihood(point.p, inputs))
     weights = point.weights(scores.shape[:1])
@@ -114,7 +119,7 @@ def outer_product(objective: Objective, inputs: Inputs) -> Measured:
 
 
 def closed_form(objective: Objective, inputs: Inputs) -> Measured:
-    point = _Point(objective, inputs)
+    point = Point(objective, inputs)
     whole = point.distribution(point.p)
     here = unwrapped(whole)
     features = features_of(here)
@@ -129,17 +134,20 @@ def closed_form(objective: Objective, inputs: Inputs) -> Measured:
 
 def quadrature(objective: Objective, inputs: Inputs) -> Measured:
     """By a sum for counts and an integral otherwise."""
-    point = _Point(objective, inputs)
+    point = Point(objective, inputs)
     rule = simulation.rule(objective, point.p, inputs)
     assert rule is not None
+    return by_rule(point, rule, lambda p: simulation.elementwise(objective, p, inputs))
+
+
+def by_rule(point: Point, rule: Rule, density: Callable[[Namespace], LogDensity]) -> Measured:
     shape = rule.nodes.shape[2:]
-    weights = point.weights(shape) if shape else objective.n_obs(inputs)
-    log_f = simulation.elementwise(objective, point.p, inputs)
+    weights, log_f = point.weights(shape), density(point.p)
     # A density given with support= may be unnormalised, so divide by its peak against overflow.
     offset = 0.0 if shape else lax.stop_gradient(jnp.nanmax(_finite(log_f, rule)))
 
     def moments(y: Array, mass: Array) -> tuple[Array, Array, Array]:
-        scores = point.slopes(lambda p: simulation.elementwise(objective, p, inputs)(y))
+        scores = point.slopes(lambda p: density(p)(y))
         mean = jnp.tensordot(mass * weights, scores, mass.ndim)
         return mass, mean, _outer(scores, mass * weights)
 
@@ -165,30 +173,40 @@ class MonteCarlo:
     independent: bool
 
     def __call__(self, objective: Objective, inputs: Inputs, key: Array) -> Measured:
-        point = _Point(objective, inputs)
-        draw = simulation.sampler(objective, *lax.stop_gradient((point.p, inputs)))
+        point = Point(objective, inputs)
 
-        def one(key: Array) -> tuple[Array, Array]:
-            data = inputs | simulation.as_floats(draw(key))
-
-            def terms(p: Namespace) -> Array:
-                if self.independent:
-                    return objective.terms(p, data)
-                return objective.log_likelihood(p, data)[None]
-
+        def one(terms: Terms) -> tuple[Array, Array]:
             scores, log_density = point.slopes(terms), terms(point.p)
             # A factor of one, which carries the derivative of the data's own probability.
             weights = jnp.exp(log_density - lax.stop_gradient(log_density))
             weights *= point.weights(weights.shape) if self.independent else 1
             return weights @ scores, _outer(scores, weights)
 
-        width = int(np.clip(2**18 // (objective.size * len(point.values)), 1, self.draws))
-        means, matrices = lax.map(one, jax.random.split(key, self.draws), batch_size=width)
+        means, matrices = self.each(point, key, one)
         found = point.exact(jnp.mean(matrices, axis=0))
         variances = jnp.diag(found.matrix)
         drifts = jnp.mean(means, axis=0) ** 2 > _RANDOM_DRIFT**2 * variances / self.draws
         error = jnp.std(lax.stop_gradient(matrices), axis=0, ddof=1) / np.sqrt(self.draws)
         return found._replace(error=error, irregular=found.irregular | drifts)
+
+    def each[T](self, point: Point, key: Array, function: Callable[[Terms], T]) -> T:
+        """`function` of the independent log-densities of each simulated data set."""
+        objective, inputs = point.objective, point.inputs
+        draw = simulation.sampler(objective, *lax.stop_gradient((point.p, inputs)))
+
+        def one(key: Array) -> T:
+            data = inputs | simulation.as_floats(draw(key))
+            if self.independent:
+                return function(lambda p: objective.terms(p, data))
+            return function(lambda p: objective.log_likelihood(p, data)[None])
+
+        width = int(np.clip(2**18 // (objective.size * len(point.values)), 1, self.draws))
+        return lax.map(one, jax.random.split(key, self.draws), batch_size=width)
+
+
+def has_independent_draws(objective: Objective) -> bool:
+    is_given = simulation.route(objective) == "distribution"  # which draws rows independently
+    return bool(objective.term_shape) and (is_given or is_independent(objective))
 
 
 def best_method(objective: Objective) -> str:
@@ -199,7 +217,7 @@ def best_method(objective: Objective) -> str:
     methods = []
 
     def look(inputs: Inputs) -> None:
-        found = simulation.distribution(objective, _Point(objective, inputs).p, inputs)
+        found = simulation.distribution(objective, Point(objective, inputs).p, inputs)
         scalar = "sum" if found.is_discrete else "quadrature"
         known = features_of(unwrapped(found))
         methods.append("closed form" if known else "Monte Carlo" if found.event_dim else scalar)

@@ -48,6 +48,7 @@ class Request(NamedTuple):
     sampling_weights: Weights = None
     batch: bool | str | Sequence[str] = False
     by: str | Sequence[str] | None = None
+    reduce_bias: bool = False
 
     @property
     def weighting(self) -> Weighting:

@@ -33,6 +33,7 @@ _COV_KINDS = {
     "observed": "the observed information",
     "posterior": "the Hessian of the log-posterior",
     "sandwich": "the sandwich estimator",
+    "reduced": "the Fisher information",
 }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from estimax.errors import listed
 from estimax.solve.status import Reason, Status, status_of
 
-SUSPECT, ON_BOUND = 1, 2  # bits of an entry's flag
+SUSPECT, ON_BOUND, ADJUSTED = 1, 2, 4  # bits of an entry's flag
 
 _TEXTS = {
     Reason.SOUND: "Converged to a well-defined maximum.",
@@ -65,8 +65,9 @@ _TEXTS = {
     ),
     Reason.ASYMPTOTE: (
         "The log-density keeps rising towards a limit as {names} run to infinity, as with "
-        "separation, so the values shown are not estimates. Add a prior and use ex.map_estimate, "
-        "or simplify the model. If a better region may exist, try starts=20."
+        "separation, so the values shown are not estimates. Pass reduce_bias=True to ex.mle for "
+        "Firth's finite ones, add a prior and use ex.map_estimate, or simplify the model. If a "
+        "better region may exist, try starts=20."
     ),
     Reason.UNBOUNDED: (
         "The log-density grows without bound in {names}, as when a scale shrinks to zero on an "
@@ -82,13 +83,28 @@ _TEXTS = {
         "impossible under the model. Fit this data set alone to see which."
     ),
 }
+# In their place, for a fit that has been through bias reduction.
+_ADJUSTED_TEXTS = {
+    Reason.SOUND: "Converged to a bias-reduced estimate, which is not the likelihood's maximum.",
+    Reason.STALLED: (
+        "No bias-reduced estimate was found inside the parameters' ranges. The bias may be too "
+        "large to remove on this scale, or the model not regular: see ex.fisher_information. "
+        "Declare the parameters on another scale, or leave reduce_bias out."
+    ),
+    Reason.ASYMPTOTE: (
+        "The log-density keeps rising towards a limit as {names} run to infinity, and reducing the "
+        "bias did not stop that, so the values shown are not estimates. To do so it needs a model "
+        "that can simulate, and no sampling weights. Or add a prior and use ex.map_estimate."
+    ),
+}
 
 
 def explain(reason: int, flags: np.ndarray, labels: Sequence[str]) -> str:
     def named(bit: int) -> str:
         return listed(labels[i] for i in np.flatnonzero(flags & bit).tolist())
 
-    text = _TEXTS[reason].format(names=named(SUSPECT) or "the parameters", bound=named(ON_BOUND))
+    texts = _TEXTS | _ADJUSTED_TEXTS if np.any(flags & ADJUSTED) else _TEXTS
+    text = texts[reason].format(names=named(SUSPECT) or "the parameters", bound=named(ON_BOUND))
     if reason == Reason.BOUND and named(SUSPECT):
         text += f" There the data do not determine {named(SUSPECT)}; try starts=20 as a check."
     elif reason != Reason.BOUND and named(ON_BOUND):
@@ -99,7 +115,7 @@ def explain(reason: int, flags: np.ndarray, labels: Sequence[str]) -> str:
 def summarise(reasons: np.ndarray) -> str:
     counts = np.bincount(status_of(reasons).ravel(), minlength=len(Status))
     if counts[Status.OK] == reasons.size:
-        return f"OK: all {reasons.size:,} fits converged to a well-defined maximum."
+        return f"OK: all {reasons.size:,} fits converged to a well-defined estimate."
     tally = ", ".join(f"{counts[s]:,} {s.name}" for s in Status if s and counts[s])
     first = np.flatnonzero(reasons)[0]
     return (
