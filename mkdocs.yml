@@ -32,6 +32,7 @@ nav:
       - how-to/use-a-family.md
       - how-to/fit-a-regression.md
       - how-to/compose-a-likelihood.md
+      - how-to/search-for-a-signal.md
       - how-to/fit-a-mixture.md
       - how-to/fit-a-mixed-model.md
       - how-to/fit-a-state-space-model.md

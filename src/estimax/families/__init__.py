@@ -16,6 +16,7 @@ from estimax.families.continuous import (
 from estimax.families.counting import binned, extended
 from estimax.families.discrete import bernoulli, binomial, categorical, negative_binomial, poisson
 from estimax.families.expectation import MixtureFit, em
+from estimax.families.fractions import fractional
 from estimax.families.inflation import zero_inflated
 from estimax.families.limits import censored, truncated
 from estimax.families.mixtures import mixture
@@ -29,7 +30,7 @@ from estimax.families.regressions import (
     regression,
 )
 from estimax.families.shapes import normalized
-from estimax.families.simultaneous import joint
+from estimax.families.simultaneous import constrained, joint
 from estimax.latent.marginal import marginalize
 
 __all__ = [
@@ -40,9 +41,11 @@ __all__ = [
     "binomial",
     "categorical",
     "censored",
+    "constrained",
     "em",
     "exponential",
     "extended",
+    "fractional",
     "from_distribution",
     "gamma",
     "generalized_extreme_value",

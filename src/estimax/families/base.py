@@ -36,8 +36,14 @@ class Centre(NamedTuple):
 
 
 class Family(Model):
-    """A model that may transform its data on the host, and knows how a regression enters it."""
+    """A model that may transform its data on the host, and knows how a regression enters it.
 
+    Attributes:
+        expected: For a bare log-density, like `simulate` without a key: the means of the data.
+        fractional: For one of counts, makes the one that takes any real count.
+    """
+
+    fractional: Callable[[], Density] | None
     centre: Centre | None
     _prepare: Callable[[Data], Data] | None
     _widen: Callable[[Data], Model] | None
@@ -53,11 +59,14 @@ class Family(Model):
         inner: Model | None = None,
         coefficients: tuple[str, ...] = (),
         is_unbounded: Callable[[np.ndarray], bool] | None = None,
+        expected: Callable[[Namespace, Data], Data] | None = None,
+        fractional: Callable[[], Density] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(log_density, params, **options)
         vars(self).update(centre=centre, inner=inner, is_unbounded=is_unbounded, _prepare=prepare)
         vars(self).update(_widen=widen, _coefficients=coefficients)
+        vars(self).update(expected=expected, fractional=fractional)
 
     def prepare(self, data: Data) -> Data:
         return data if self._prepare is None else self._prepare(data)
@@ -74,6 +83,8 @@ class Family(Model):
         replaced = super().replace(**changes)
         if set(changes) <= {"priors"}:  # the likelihood is the same
             vars(replaced)["is_unbounded"] = self.is_unbounded
+        if "log_density" in changes:
+            vars(replaced).update(expected=None, fractional=None)
         return replaced
 
 

@@ -1,6 +1,7 @@
 """Likelihoods in which the number of events carries information: extended and binned."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -146,17 +147,22 @@ def binned(model: Model, edges: Sequence[float]) -> Model:
     def conditional(p: Namespace, data: Data) -> Array:
         return jax.nn.log_softmax(log_chances(model.log_density(p, data), data))
 
-    def log_density(p: Namespace, data: Data) -> Array:
+    def log_density(p: Namespace, data: Data, *, fractions: bool = False) -> Array:
         counts, logs = response(observed, data), conditional(p, data)
-        whole = constraints.nonnegative_integer(counts)
-        total = jnp.sum(counts * whole)
+        valid = counts >= 0 if fractions else constraints.nonnegative_integer(counts)
+        total = jnp.sum(counts * valid)
         # The expected counts add up to a constant. With them each bin's score has a mean of zero.
         terms = densities.Poisson(total * jnp.exp(logs), logs).log_prob(counts)
-        return jnp.where(whole, terms, -np.inf) + (gammaln(total + 1) + total) / len(counts)
+        return jnp.where(valid, terms, -np.inf) + (gammaln(total + 1) + total) / len(counts)
 
-    def simulate(key: Array, p: Namespace, data: Data) -> Data:
-        total = jnp.sum(response(observed, data))
-        counts = jax.random.multinomial(key, total, jnp.exp(conditional(p, data)))
+    def simulate(key: Array | None, p: Namespace, data: Data) -> Data:
+        total, chances = jnp.sum(response(observed, data)), jnp.exp(conditional(p, data))
+        counts = total * chances if key is None else jax.random.multinomial(key, total, chances)
         return counts if observed is True else {observed: counts}
 
-    return built(log_density, simulate=simulate)
+    return built(
+        log_density,
+        simulate=simulate,
+        expected=partial(simulate, None),
+        fractional=lambda: partial(log_density, fractions=True),
+    )

@@ -1,18 +1,23 @@
 """One fit to several data sets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from numpyro.distributions import Distribution
 
-from estimax.errors import DataError, listed
-from estimax.families.base import Family, Kinds, remembered, started_on
+from estimax.errors import DataError, ModelError, listed
+from estimax.families.base import Density, Family, Kinds, remembered, started_on
+from estimax.families.fractions import fractional
 from estimax.families.scope import Scopes
-from estimax.model.model import Model
+from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.simulate.simulation import can_simulate, drawn
 from estimax.types import Data
+
+_MAIN = "main"
 
 
 @remembered
@@ -42,8 +47,11 @@ def joint(models: Mapping[str, Model], *, shared: Sequence[str] = ()) -> Model:
             return jnp.sum(jnp.stack([jnp.sum(each) for each in terms]))
         return jnp.concatenate([each.reshape(len(each), -1).sum(axis=1) for each in terms])
 
-    def simulate(key: Array, p: Namespace, data: Data) -> dict[str, Data]:
-        keys = jax.random.split(key, len(parts))
+    def with_fractions() -> Density:
+        return joint({part: fractional(parts[part]) for part in parts}, shared=shared).log_density
+
+    def simulate(key: Array | None, p: Namespace, data: Data) -> dict[str, Data]:
+        keys = [None] * len(parts) if key is None else jax.random.split(key, len(parts))
         return {
             part: drawn(model, key, scopes.own(part, p), data[part])
             for key, (part, model) in zip(keys, parts.items(), strict=True)
@@ -68,4 +76,40 @@ def joint(models: Mapping[str, Model], *, shared: Sequence[str] = ()) -> Model:
         simulate=simulate if all(map(can_simulate, parts.values())) else None,
         independent=False,  # the rows belong to different tables
         prepare=prepare,
+        expected=partial(simulate, None),
+        fractional=with_fractions,
     )
+
+
+@remembered
+def constrained(model: Model, /, **terms: Callable[[Namespace], Distribution]) -> Model:
+    """`model` with constraint terms: auxiliary measurements `a` of its parameters.
+
+    The likelihood is `L(p; main) * prod(f(a | p))`, as in Cowan, Cranmer, Gross and Vitells (2011).
+    Unlike priors, the terms count in `ex.mle` and in tests, and simulations draw them afresh. The
+    data are a mapping: `"main"` for the model's own, and each term's name for its measured value.
+
+    Args:
+        model: Any model. Its parameters keep their names.
+        **terms: For each measurement, a function of `p` that returns its NumPyro distribution.
+
+    Example:
+        >>> count = ex.Model(lambda p, n: dist.Poisson(p.s + p.b), {"s": ex.Real(init=1.0),
+        ...                  "b": ex.Positive()}, observed=True)
+        >>> model = ex.families.constrained(count, sideband=lambda p: dist.Normal(p.b, 3.0))
+        >>> fit = ex.mle(model, {"main": [16], "sideband": [10.0]})
+        >>> print(f"{fit.params.s:.1f} +- {fit.stderr.s:.1f}")
+        6.0 +- 5.0
+    """
+    check_model(model)
+    if not terms or _MAIN in terms or any(isinstance(t, Distribution) for t in terms.values()):
+        raise ModelError(
+            f"Give each constraint term a name other than {_MAIN!r} and a function of the "
+            "parameters, as in sideband=lambda p: dist.Normal(p.b, 3.0)."
+        )
+
+    def measurement(term: Callable[[Namespace], Distribution]) -> Model:
+        return Family(lambda p, _: term(p), model.params, observed=True)
+
+    others = {name: measurement(term) for name, term in terms.items()}
+    return joint({_MAIN: model} | others, shared=list(model.params))

@@ -20,6 +20,7 @@ from estimax.model.space import assign
 from estimax.model.task import Task
 from estimax.parallel.chunks import chunk_size, in_chunks
 from estimax.parallel.kernels import kernel_for
+from estimax.parallel.members import for_one_pass, map_members
 from estimax.results.fit import Fit, array_module
 from estimax.results.posterior import Posterior
 from estimax.simulate import simulation
@@ -36,6 +37,7 @@ def simulate(
     n: int | None = None,
     replications: int | None = None,
     seed: Seed = 0,
+    expected: bool = False,
 ) -> Data:
     """Draw data from a model at given parameters, or from a fit at its estimate.
 
@@ -47,6 +49,8 @@ def simulate(
         n: The number of rows. With covariates, their rows are repeated up to it.
         replications: Draw this many data sets, along a leading axis that suits `batch=True`.
         seed: An integer or a JAX key.
+        expected: Give each value's mean, `E[y]`, in place of a draw: the Asimov data of Cowan,
+            Cranmer, Gross and Vitells (2011). Fit such counts with `families.fractional(model)`.
 
     Returns:
         An array if the model reads one, and otherwise a dictionary of its columns.
@@ -55,6 +59,8 @@ def simulate(
         >>> normal = ex.Model(lambda p, y: dist.Normal(p.mu, 1), {"mu": ex.Real()}, observed=True)
         >>> ex.simulate(normal, {"mu": 3.0}, n=50, replications=200).shape
         (200, 50)
+        >>> ex.simulate(ex.families.poisson(), {"rate": 2.5}, n=2, expected=True)
+        array([2.5, 2.5])
     """
     if isinstance(model, Fit):
         task = _fitted_design(one_fit(model, "ex.simulate"), params, data, n)
@@ -67,17 +73,33 @@ def simulate(
         raise ModelError("Say how many observations to draw, with n= or with data=.")
     count = None if replications is None else check_count("replications", replications)
     check_values(task, simulation.random_columns(task.objective))
-    drawn = draw_data(task, as_key(seed), count or 1)
+    if expected and count is not None:
+        raise ModelError("The expected data are the same every time. Leave replications= out.")
+    drawn = _means(task) if expected else labelled(task, draw_data(task, as_key(seed), count or 1))
     found = {
         name: task.arrays[name] for name in task.objective.shapes if not name.startswith(FITTED)
     }
-    drawn = labelled(task, drawn)
     if count is None:
         if task.data is not None and task.kept is None and ARRAY not in found:
             found |= columns.native(columns.split(task.data))  # for `prepare`, or another model
         return nested(found | {name: values[0] for name, values in drawn.items()})
     xp = array_module(next(iter(drawn.values())))
     return nested({n: xp.broadcast_to(v, (count, *v.shape)) for n, v in found.items()} | drawn)
+
+
+def _means(task: Task) -> Inputs:
+    """In the form of one draw."""
+    found = map_members(task, _expected, purpose=for_one_pass(task))
+    if class_labels(task) or not (is_traced() or all(np.isfinite(a).all() for a in found.values())):
+        raise ModelError(
+            "These data have no mean: they are classes, or have heavy tails, or an argument of "
+            "their distribution is out of range. Leave expected= out."
+        )
+    return {name: values[None] for name, values in found.items()}
+
+
+def _expected(objective: Objective, inputs: Inputs) -> Inputs:
+    return simulation.expected(objective, objective.given(inputs), inputs)
 
 
 def labelled(task: Task, drawn: Inputs) -> Inputs:

@@ -1,6 +1,7 @@
 """What a model says about data that have not been seen: their distribution, and draws from it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Literal
 
@@ -153,6 +154,23 @@ def sampler(objective: Objective, p: Namespace, inputs: Inputs) -> Sampler:
     return one
 
 
+def expected(objective: Objective, p: Namespace, inputs: Inputs) -> Inputs:
+    """The mean of each column that is random."""
+    model = objective.model
+    if own := getattr(model, "expected", None):
+        with objective.viewing(inputs) as view:
+            found = columns.split(own(p, view))
+        return {observed_column(model) if name == ARRAY else name: found[name] for name in found}
+    if route(objective) == "distribution":
+        with suppress(NotImplementedError):
+            name, mean = response(objective), distribution(objective, p, inputs).mean
+            return {name: jnp.broadcast_to(mean, objective.shapes[name])}
+    raise ModelError(
+        "expected=True needs a model that returns a distribution with a known mean, and has "
+        "observed=; or a binned or joint model made of such."
+    )
+
+
 def each_draw[T](function: Callable[[T], Inputs], items: T) -> Inputs:
     """Map over `items`. A CPU takes them in turn, since vectorised rejection sampling would
     repeat every draw until the last one is accepted."""
@@ -218,12 +236,13 @@ def _random_columns(objective: Objective) -> set[str]:
     )
 
 
-def drawn(model: Model, key: Array, p: Namespace, data: Data) -> Data:
-    """The random part of `data`, drawn afresh by a model that sits inside another."""
+def drawn(model: Model, key: Array | None, p: Namespace, data: Data) -> Data:
+    """The random part of `data`, drawn afresh by a model that sits inside another. With no key,
+    its mean."""
     raws, request = columns.split(data), Request()
     model.refresh()
     layout = model.layout(raws, lambda _: False)
     inputs = {name: jnp.asarray(raws[name], float) for name, _ in layout}
     objective = bind(model, unshaped(model, layout, {}, request, None)[0], inputs, request)
-    found = sampler(objective, p, inputs)(key)
+    found = expected(objective, p, inputs) if key is None else sampler(objective, p, inputs)(key)
     return found.get(columns.ARRAY, found)
