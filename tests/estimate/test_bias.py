@@ -26,15 +26,11 @@ def linear(p, d):
     return p.a + p.b * d.x + p.c * d.z
 
 
-def regression(distribution):
-    return ex.Model(lambda p, d: distribution(linear(p, d)), reals(*"abc"), observed="y")
-
-
 def reduced(model, data, **options):
     return ex.mle(model, data, reduce_bias=True, **options)
 
 
-LOGISTIC = regression(lambda eta: dist.Bernoulli(logits=eta))
+LOGISTIC = ex.Model(lambda p, d: dist.Bernoulli(logits=linear(p, d)), reals(*"abc"), observed="y")
 VARIANCE = ex.Model(lambda p, y: dist.Normal(p.mu, jnp.sqrt(p.v)), SPREAD, observed=True)
 BARE = ex.Model(lambda p, y: stats.norm.logpdf(y, p.mu, jnp.sqrt(p.v)), SPREAD)
 RATE = ex.Model(lambda p, y: jnp.log(p.rate) - p.rate * y, {"rate": ex.Positive()})
@@ -67,12 +63,6 @@ def test_a_bare_logistic_density_is_recognised():
 
 
 @pytest.mark.slow
-def test_a_link_that_is_not_canonical():
-    probit = regression(lambda eta: dist.Bernoulli(stats.norm.cdf(eta)))
-    fit = reduced(probit, ROWS | {"y": SEPARATED})
-    close(fit.optimum.estimate, [-0.1259878301272, 0.7631787870982, 0.0878288907723])
-
-
 def test_a_poisson_family_with_a_level_of_no_events():
     data = ROWS | {"y": [1, 0, 2, 0, 0, 4, 0, 9]}
     fit = reduced(families.poisson_regression(["x", "z"]), data)

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 _MOST_STEPS = 200
+_MOST_STALLS = 8  # steps near the root that come no nearer. A few are normal for this method
 _SHORTEST, _LONGEST = 0.05, 10.0  # as multiples of a step of Fisher scoring
 _MOST_FALL = 0.1  # of log-likelihood in one step
 _MOST_HALVINGS = 60
@@ -39,6 +40,7 @@ class State[T](NamedTuple):
     extra: T
     move: Array  # the step to take next
     is_done: Array
+    stalls: Array
     steps: Array
 
 
@@ -56,22 +58,22 @@ def find_root[T](
     """
 
     def advance(state: State[T]) -> State[T]:
-        x, last, _, move, _, steps = state
+        x, last, _, move, _, stalls, steps = state
         move = _shortened(log_likelihood, x, last, move)
         here, extra = evaluate(x + move)
         # The last move was along `last.step`, so this is how far along that the root lay.
         length = (move @ last.total) ** 2 / (move @ (last.total - here.total) * last.distance)
         length = jnp.where(length > 0, jnp.clip(length, _SHORTEST, _LONGEST), 1)
-        is_settled = (steps > 0) & (here.distance >= last.distance) & (here.distance < noise)
-        is_done = is_settled | ~(here.distance > noise**2)
-        return State(x + move, here, extra, length * here.step, is_done, steps + 1)
+        stalls += (here.distance >= last.distance) & (here.distance < noise)
+        is_done = (stalls > _MOST_STALLS) | ~(here.distance > noise**2)
+        return State(x + move, here, extra, length * here.step, is_done, stalls, steps + 1)
 
     start, zeros = first[0], jnp.zeros_like(first[0])
     nothing = Score(jnp.asarray(-np.inf, float), zeros, zeros, zeros)
     end = lax.while_loop(
         lambda state: ~state.is_done & (state.steps < _MOST_STEPS),
         advance,
-        State(start, nothing, first[1], zeros, jnp.asarray(False), jnp.asarray(0)),
+        State(start, nothing, first[1], zeros, jnp.asarray(False), jnp.asarray(0), jnp.asarray(0)),
     )
     drifts = jnp.any(logarithmic & (jnp.abs(end.here.step) > _MOST_DRIFT))
     return end.x, end.extra, (end.here.distance < noise) & ~drifts
