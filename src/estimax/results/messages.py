@@ -94,7 +94,8 @@ _ADJUSTED_TEXTS = {
     Reason.ASYMPTOTE: (
         "The log-density keeps rising towards a limit as {names} run to infinity, and reducing the "
         "bias did not stop that, so the values shown are not estimates. To do so it needs a model "
-        "that can simulate, and no sampling weights. Or add a prior and use ex.map_estimate."
+        "that can simulate, no sampling weights, and covariates that are centred if they lie far "
+        "from zero. Or add a prior and use ex.map_estimate."
     ),
 }
 
