@@ -125,3 +125,51 @@ CASES = [
         DOSES,
     ),
 ]
+
+# These were written after the method was fixed.
+HOURS = np.linspace(0.5, 8, 9)
+TENS = np.linspace(0, 1, 10)
+
+
+def log_logistic(p, d):
+    z = p.k * (jnp.log(d.y) - p.a - p.b * d.x)
+    return jnp.log(p.k / d.y) + z - 2 * jnp.logaddexp(0, z)
+
+
+def shares(p, d):
+    mean = 1 / (1 + jnp.exp(-p.a - p.b * d.x))
+    return dist.Beta(p.precision * mean, p.precision * (1 - mean))
+
+
+def drawn_shares(rng, count):
+    mean = 1 / (1 + np.exp(1 - 1.5 * TENS))
+    return rng.beta(12 * mean, 12 * (1 - mean), (count, 10))
+
+
+CASES += [
+    Case(
+        "Decay to a floor, with gamma noise, n = 9 *",
+        ex.Model(
+            lambda p, d: dist.Gamma(p.k, p.k / (p.floor + p.top * jnp.exp(-p.rate * d.x))),
+            kinds(positive="floor top rate k"),
+            observed="y",
+        ),
+        {"floor": 1, "top": 6, "rate": 0.7, "k": 150},
+        lambda rng, count: (1 + 6 * np.exp(-0.7 * HOURS)) * rng.gamma(150, 1 / 150, (count, 9)),
+        HOURS,
+    ),
+    Case(
+        "Beta regression, n = 10 *",
+        ex.Model(shares, kinds("a b", "precision"), observed="y"),
+        {"a": -1, "b": 1.5, "precision": 12},
+        drawn_shares,
+        TENS,
+    ),
+    Case(
+        "Bare log-logistic regression, n = 10 *",
+        ex.Model(log_logistic, kinds("a b", "k")),
+        {"a": 1, "b": -0.5, "k": 3},
+        lambda rng, count: np.exp(1 - 0.5 * TENS + rng.logistic(size=(count, 10)) / 3),
+        TENS,
+    ),
+]

@@ -99,6 +99,8 @@ def require_maximum_likelihood(fit: Fit, purpose: str) -> None:
             f"{purpose} needs maximum likelihood fits, not MAP estimates. Use ex.mle, or compare "
             "posteriors with ex.compare or ex.evidence."
         )
+    if fit.source.request and fit.source.request.reduce_bias:
+        raise ModelError(f"{purpose} needs the likelihood's maximum. Fit without reduce_bias=.")
 
 
 def _criteria(fits: dict[str, Fit]) -> tuple[dict[str, np.ndarray], np.ndarray, str]:
