@@ -45,6 +45,12 @@ _RANGES = np.array(
 _MOST_WORK = 2**22  # numbers in the derivatives of all those data sets' terms
 
 
+class Touching(NamedTuple):
+    canonical: Callable[[Array], Array]  # of `x`; zero where it touches, with a unit Jacobian
+    information: Array  # the score's variance there
+    is_modelled: Array | bool  # whether these are Skovgaard's, rather than Severini's
+
+
 class _Sample(NamedTuple):
     terms: Callable[[Array], Array]  # of `x`, with a first axis of alternative data
     masses: Array  # of those alternatives, for each term
@@ -64,8 +70,8 @@ def form(objective: Objective) -> Form | None:
     return objective.cached(form, lambda: _form(objective))
 
 
-def canonical(objective: Objective, inputs: Inputs, top: Array) -> Callable[[Array], Array]:
-    """As a function of `x`. At the estimate `top` it is zero, and its Jacobian is the identity."""
+def touching(objective: Objective, inputs: Inputs, top: Array) -> Touching:
+    """The family that touches the model at `top`."""
     samples = {"nodes": _at_nodes, "draws": _drawn, "search": _searched, "rows": _observed}
     terms, masses, is_modelled = samples[form(objective) or "rows"](objective, inputs, top)
     heights, scores = objective.repaired(lambda x: (terms(x), slopes(terms, x)))(top)
@@ -77,8 +83,12 @@ def canonical(objective: Objective, inputs: Inputs, top: Array) -> Callable[[Arr
     scores -= is_modelled * jnp.sum(masses * scores, axis=1, keepdims=True)
     weighted = jnp.where(is_used, scores * weights * masses, 0)
     weighted, scores = (each.reshape(len(top), -1) for each in (weighted, scores))
-    projection = invert(weighted @ scores.T) @ weighted
-    return lambda x: projection @ jnp.where(is_used, terms(x) - heights, 0).ravel()
+    projection = invert(information := weighted @ scores.T) @ weighted
+
+    def canonical(x: Array) -> Array:
+        return projection @ jnp.where(is_used, terms(x) - heights, 0).ravel()
+
+    return Touching(canonical, information, is_modelled)
 
 
 def _form(objective: Objective) -> Form | None:

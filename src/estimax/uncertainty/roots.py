@@ -9,7 +9,6 @@ is derived, and is closer where the nuisance parameters are many for the sample.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,20 +17,23 @@ from estimax.estimate import kernels
 from estimax.model.objective import Inputs, Objective
 from estimax.solve.derivatives import expand, slopes
 from estimax.solve.linalg import eliminate, invert
-from estimax.uncertainty.canonical import canonical
+from estimax.solve.newton import choose
+from estimax.uncertainty.canonical import touching
 
 ANCHOR = 0.01  # the root at which `a` is measured
 LEAST_ROOT = 0.25  # closer to the estimate, `b` cannot be told from `a`
 _STIFF = 1e4  # holds the constraints, relative to their own precision
 _PINNED = 1e3  # a logarithm with this variance has run to its bound
 _LEAST_PRECISION, _MOST_PRECISION = 0.05, 4.0  # beyond these, the expansion has broken down
+_LEAST_SLOPE = 0.5
 
 
 class Point(NamedTuple):
-    """On a profile. Both are NaN where the maximum there is not regular."""
+    """On a profile. The numbers are NaN where the maximum there is not regular."""
 
     root: Array
     shift: Array  # log(u / r) / r
+    is_modelled: Array
 
 
 class Modification(NamedTuple):
@@ -46,7 +48,9 @@ class Modification(NamedTuple):
         b = jnp.where(is_apart, (point.shift - anchor.shift) / (point.root - anchor.root), 0)
         k = jnp.where(1 + 2 * b < _MOST_PRECISION, jnp.maximum(1 + 2 * b, _LEAST_PRECISION), np.nan)
         a = anchor.shift - b * anchor.root + 0 * point.shift
-        return cls(jnp.sqrt(k), a / jnp.sqrt(jnp.maximum(k, 0.25)))
+        normal = cls(jnp.sqrt(k), a / jnp.sqrt(jnp.maximum(k, _LEAST_SLOPE**2)))
+        # The observed rows alone give a `b` that is too noisy for that, so they get the usual form.
+        return choose(point.is_modelled, normal, cls(jnp.maximum(1 + b, _LEAST_SLOPE) + 0 * k, a))
 
 
 def measurer(
@@ -56,7 +60,8 @@ def measurer(
 
     For several constraints, r / u is Skovgaard's (2001) gamma.
     """
-    evaluate, phi = kernels.evaluator(objective, inputs), canonical(objective, inputs, top)
+    evaluate = kernels.evaluator(objective, inputs)
+    phi, expected, is_modelled = touching(objective, inputs, top)
     peak = evaluate(top)
     cov, log_information = _inverse(peak.curvature)
 
@@ -77,15 +82,20 @@ def measurer(
         if (count := len(forces)) == 1:
             log_u -= jnp.log(jnp.abs(forces[0]))
         else:
-            information = here.curvature - expand(lambda x: score @ phi(x), x).curvature
-            spread = normals.T @ invert(information) @ normals
+            # The information that would be observed here, had this been the estimate.
+            ratio = jnp.linalg.solve(expected @ jacobian.T, peak.curvature @ jacobian.T)
+            information = touching(objective, inputs, x).information @ ratio
+            spread = normals.T @ jnp.linalg.solve(information, normals)
             length = jnp.sqrt(forces @ spread @ forces)
-            log_u += _inverse(spread)[1] / 2 + count * jnp.log(root / length) - jnp.log(root)
+            log_u += (
+                jnp.log(jnp.linalg.det(spread)) / 2 + count * jnp.log(root / length) - jnp.log(root)
+            )
 
         shift = (log_u - jnp.log(root)) / root
         is_free = jnp.all(~objective.space.ends.logarithmic | (jnp.diag(given) < _PINNED))
         is_regular = is_free & jnp.isfinite(shift)
-        return jax.tree.map(lambda each: jnp.where(is_regular, each, np.nan), Point(root, shift))
+        root, shift = jnp.where(is_regular, jnp.stack([root, shift]), np.nan)
+        return Point(root, shift, jnp.asarray(is_modelled))
 
     return measure
 

@@ -188,7 +188,7 @@ def _walk_all(
         first = _Walk(
             *(summit.x, zero, zero, 1 / scale, (summit.x, zero), zero + np.inf, zero),
             *(count, count, outcome.astype(np.int32), ray.root),
-            *(Point(zero, zero) if measure else None, zero == 0),
+            *(Point(zero, zero, zero == 0) if measure else None, zero == 0),
         )
         end = lax.while_loop(lambda now: now.outcome == WALKING, stride, first)
         root = _root(end.drop)
