@@ -107,7 +107,7 @@ def heavy_tails():
 def profiled(name, fit, cost, limits):
     peer = peers.minuit(cost, fit.optimum.estimate, limits)
 
-    ours = partial(ex.interval, fit)
+    ours = partial(ex.interval, fit, method="profile")
     first = seconds(ours)[0]
     (repeat, theirs), (ends, _) = race(ours, partial(peer.minos, cl=0.95), repeats=200)
     found = np.column_stack([fit.metadata.entries.join(end) for end in ends])

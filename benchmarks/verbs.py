@@ -93,7 +93,7 @@ def calls(model, frame):
     yield "cramer_rao", lambda: ex.cramer_rao(model, TRUTH, frame), None
     yield "kl_divergence", lambda: ex.kl_divergence(fit, (model, TRUTH)), None
     yield "moments", lambda: ex.moments(x), lambda: stats.describe(x)
-    yield "interval, all profiles", lambda: ex.interval(fit), None
+    yield "interval, all profiles", lambda: ex.interval(fit, method="profile"), None
     yield "profile", lambda: ex.profile(fit, "b"), None
     yield "contour", lambda: ex.contour(fit, ["a", "b"]), None
     yield "derive", lambda: ex.derive(fit, lambda p: p.a / p.b), None

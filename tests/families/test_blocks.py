@@ -157,7 +157,7 @@ def test_signal_and_background_match_iminuit(events, kind):
     close(fit.errors, np.sqrt(np.diag(np.linalg.inv(curvature))), 1e-4)
     for name in fit.names:
         minos = peer.merrors[name]
-        interval = ex.interval(fit, name, level=stats.chi2(1).cdf(1))
+        interval = ex.interval(fit, name, level=stats.chi2(1).cdf(1), method="profile")
         close(np.subtract(interval, fit.params[name]), [minos.lower, minos.upper], 2e-3)
 
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import arviz
 import jax.numpy as jnp
 import numpy as np
@@ -17,11 +19,12 @@ SIGNAL = ex.Model(lambda p, y: dist.Normal(p.mu, 1), {"mu": ex.Positive()}, obse
 
 def test_the_three_tests_have_their_closed_forms():
     fit, null = ex.mle(LINE, DATA), ex.mle(LINE, DATA, fixed={"b": 0})
+    plain = partial(ex.lr_test, method="chi2")
     r2 = np.corrcoef(X, DATA["y"])[0, 1] ** 2
     expected = [
-        (ex.lr_test(fit, {"b": 0}), -30 * np.log1p(-r2)),
-        (ex.lr_test(null, fit), -30 * np.log1p(-r2)),
-        (ex.lr_test(fit, ex.mle(NORMAL, DATA["y"])), -30 * np.log1p(-r2)),
+        (plain(fit, {"b": 0}), -30 * np.log1p(-r2)),
+        (plain(null, fit), -30 * np.log1p(-r2)),
+        (plain(fit, ex.mle(NORMAL, DATA["y"])), -30 * np.log1p(-r2)),
         (ex.wald_test(fit, {"b": 0}), 30 * r2 / (1 - r2)),
         (ex.wald_test(fit, lambda p: jnp.stack([p.b, 2 * p.b])), 30 * r2 / (1 - r2)),
         (ex.score_test(null), 30 * r2),
@@ -43,7 +46,7 @@ def test_a_null_on_a_bound_halves_the_p_value():
     ):
         close(found.p_value, exact)
     assert ex.score_test(ex.mle(SIGNAL, -Y, fixed={"mu": 0})).p_value == 1
-    assert ex.lr_test(fit, {"mu": 0.1}).method == "chi2"
+    close(ex.lr_test(fit, {"mu": 0.1}).p_value, scipy.stats.chi2.sf(6 * (Y.mean() - 0.1) ** 2, 1))
 
 
 @pytest.mark.slow

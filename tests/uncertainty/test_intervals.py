@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import iminuit
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ import estimax as ex
 SIX = np.array([48.0, 55, 61, 39, 52, 45])
 Z = scipy.stats.norm.ppf(0.975)
 ONE_SIGMA = 2 * scipy.stats.norm.cdf(1) - 1
+profiled = partial(ex.interval, method="profile")
 
 
 def weibull_terms(beta, shape, data, xp):
@@ -53,14 +55,14 @@ def test_the_lung_cancer_regression(lung):
     assert fit.n_obs == 213
     close(fit.log_likelihood, -1047.4898, 0, 5e-5)
     close([fit.params.beta[2], fit.stderr.beta[2]], [0.4162, 0.1270], 0, 5e-5)
-    close(ex.interval(fit, "shape"), [1.227, 1.576], 0, 5e-4)
+    close(profiled(fit, "shape"), [1.227, 1.576], 0, 5e-4)
 
     def median(p):
         return jnp.exp(p.beta @ np.array([1, 60, 1, 1, 0])) * jnp.log(2) ** (1 / p.shape)
 
     found = ex.derive(fit, median)
     close([found.value, found.stderr], [269, 25], 0, 0.5)
-    close(ex.interval(fit, median), [223.9, 323.2], 0, 0.05)
+    close(profiled(fit, median), [223.9, 323.2], 0, 0.05)
     assert "median" in str(found)
 
 
@@ -75,26 +77,26 @@ def test_profiles_match_minos(lung):
         [peer.values[e.name] + e.lower, peer.values[e.name] + e.upper]
         for e in peer.merrors.values()
     ]
-    found = np.column_stack([np.r_[end.beta, end.shape] for end in ex.interval(fit)])
+    found = np.column_stack([np.r_[end.beta, end.shape] for end in profiled(fit)])
     assert np.all(np.abs(found - expected) < 1e-3 * np.diff(expected))
 
 
 @pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1e-9, 0), (1e8, 0), (1, 1e7)])
 def test_profiles_match_closed_forms_in_any_units(unit, offset):
     y = SIX * unit + offset
-    low, high = ex.interval(ex.mle(NORMAL, y, init={"mu": y[0], "s": unit}))
+    low, high = profiled(ex.mle(NORMAL, y, init={"mu": y[0], "s": unit}))
     mu, s = normal_profile(y)
     close([low.mu, high.mu], mu, 0, 1e-5 * unit)
     close([low.s, high.s], s)
 
 
 def test_a_profile_is_invariant_and_a_repeat_compiles_nothing():
-    close(ex.interval(ex.mle(NORMAL, SIX), lambda p: p.s**2), normal_profile(SIX)[1] ** 2)
+    close(profiled(ex.mle(NORMAL, SIX), lambda p: p.s**2), normal_profile(SIX)[1] ** 2)
     fit = ex.mle(NORMAL, 2 * SIX)
-    ex.interval(fit, "mu")
+    profiled(fit, "mu")
     with compilations() as seen:
-        close(ex.interval(fit, lambda p: p.s**2), normal_profile(2 * SIX)[1] ** 2)
-        ex.interval(fit, "s", level=0.5)
+        close(profiled(fit, lambda p: p.s**2), normal_profile(2 * SIX)[1] ** 2)
+        profiled(fit, "s", level=0.5)
     assert not seen
 
 
@@ -102,12 +104,12 @@ def test_wald_pickled_fixed_and_batched():
     fit = ex.mle(NORMAL, SIX)
     close(ex.interval(fit, "mu", method="wald"), 50 + Z * 2.8867513 * np.array([-1, 1]))
     loaded = pickle.loads(pickle.dumps(fit))
-    close(ex.interval(loaded, "mu", model=NORMAL, data=SIX), normal_profile(SIX)[0])
+    close(profiled(loaded, "mu", model=NORMAL, data=SIX), normal_profile(SIX)[0])
     ys = np.stack([SIX, SIX**2, SIX * np.nan])
     with pytest.warns(ex.FitWarning):
         fits = ex.mle(NORMAL, ys, batch=True)
     with pytest.warns(ex.FitWarning, match="1 of 3 profiles failed"):
-        found = np.transpose(ex.interval(fits, "s"))
+        found = np.transpose(profiled(fits, "s"))
     close(found, [normal_profile(ys[0])[1], normal_profile(ys[1])[1], [np.nan] * 2])
 
 
@@ -121,8 +123,8 @@ def test_an_interval_is_one_sided_at_a_bound():
     with pytest.warns(ex.FitWarning, match="no standard error"):
         assert np.isnan(ex.interval(fit, "mu", method="wald").high)
     inside = ex.mle(model, y + 0.5)
-    close(ex.interval(inside, "mu"), [0, 0.3 + Z / np.sqrt(6)])
-    close(ex.interval(inside, lambda p: 1 + p.mu), [1, 1.3 + Z / np.sqrt(6)])
+    close(profiled(inside, "mu"), [0, 0.3 + Z / np.sqrt(6)])
+    close(profiled(inside, lambda p: 1 + p.mu), [1, 1.3 + Z / np.sqrt(6)])
 
 
 @pytest.mark.slow
@@ -132,7 +134,7 @@ def test_an_interval_is_open_where_the_likelihood_never_drops():
     close(ex.interval(fit, "b"), [scipy.special.logit(np.exp(-(Z**2) / 10)), np.inf])
     saturating = ex.Model(lambda p, y: stats.norm.logpdf(y, p.t / (1 + p.t)), {"t": ex.Positive()})
     low = 0.8 - Z / np.sqrt(25)
-    close(ex.interval(ex.mle(saturating, np.full(25, 0.8)), "t"), [low / (1 - low), np.inf])
+    close(profiled(ex.mle(saturating, np.full(25, 0.8)), "t"), [low / (1 - low), np.inf])
 
 
 @pytest.mark.slow
