@@ -1,8 +1,8 @@
 """The result of maximising: one fit, or a batch of them."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +18,7 @@ from estimax.model.objective import Inputs, Objective
 from estimax.model.task import Task
 from estimax.parallel.members import map_members
 from estimax.results.context import Metadata, Source
+from estimax.results.freedom import Leverages
 from estimax.results.messages import explain, summarise
 from estimax.results.quick import Quick
 from estimax.results.table import Cells, Table, Tabular, digits_for, frame
@@ -27,6 +28,7 @@ from estimax.types import Data, Numbers
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+type _Leaves = tuple[Optimum, Leverages | None]
 type _Static = tuple[Metadata, str, Model | None]
 
 _COV_KINDS = {
@@ -70,6 +72,7 @@ class Fit(Tabular):
     source: Source
     modes: tuple[Fit, ...] = ()
     deferred: Callable[[Fit], Numbers] | None = None  # computes an empty `optimum.cov`
+    leverages: Leverages | None = field(default=None, kw_only=True)  # of a bias-reduced sandwich
 
     @cached_property
     def params(self) -> Namespace:
@@ -102,6 +105,19 @@ class Fit(Tabular):
         variances = xp.diagonal(self.cov, axis1=-2, axis2=-1)
         fixed = self.metadata.is_fixed  # their variance is zero, where sqrt has no derivative
         return xp.where(fixed, 0, xp.sqrt(xp.where(fixed, 1, variances)))
+
+    def freedom(self, jacobian: Numbers | None = None) -> Numbers:
+        """Satterthwaite's degrees of freedom for the errors of `ex.robust`; otherwise infinite.
+
+        Args:
+            jacobian: For functions of the parameters, their slopes, with a row for each function
+                and a column for each of `names`. By default the result is for `names` themselves.
+        """
+        if self.leverages is not None:
+            return self.leverages.freedom(jacobian)
+        *batch, count = self.optimum.estimate.shape
+        rows = (count,) if jacobian is None else jacobian.shape[:-1]
+        return np.full(np.broadcast_shapes((*batch, 1), rows), np.inf)
 
     @property
     def log_likelihood(self) -> Any:
@@ -194,7 +210,8 @@ class Fit(Tabular):
         else:
             index = range(count)[operator.index(index)]
             source = self.source.member(index)
-        return replace(self, optimum=Optimum(*(a[index] for a in self.optimum)), source=source)
+        optimum, leverages = jax.tree.map(lambda a: a[index], (self.optimum, self.leverages))
+        return replace(self, optimum=optimum, source=source, leverages=leverages)
 
     def to_frame(self) -> DataFrame:
         """A pandas data frame with a row for each parameter, or for each fit of a batch."""
@@ -208,10 +225,15 @@ class Fit(Tabular):
         statuses = np.array([status.name for status in Status], object)
         columns = {"log_likelihood": self.log_likelihood, "n_obs": self.n_obs}
         columns = {name: np.asarray(values) for name, values in columns.items()}
+        spread = {"stderr": errors} | ({} if self.leverages is None else {"df": self.freedom()})
         return batch_frame(
             self.source.groups,
             dict(zip(self.names, estimate.T, strict=True)),
-            {f"{name}_stderr": column for name, column in zip(self.names, errors.T, strict=True)},
+            {
+                f"{name}_{what}": column
+                for what, values in spread.items()
+                for name, column in zip(self.names, np.asarray(values).T, strict=True)
+            },
             columns | {"status": statuses[np.asarray(self.status)]},
         )
 
@@ -249,11 +271,12 @@ class Fit(Tabular):
         return Table(title, columns, notes, digits_for(estimate, errors))
 
     def _quick(self, errors: np.ndarray) -> Quick:
-        return Quick.of(self.metadata, np.asarray(self.optimum.estimate), errors, self.n_obs)
+        own = np.asarray(self.freedom()) if self.cov_kind == "sandwich" else None
+        return Quick.of(self.metadata, np.asarray(self.optimum.estimate), errors, self.n_obs, own)
 
     def _tests(self, quick: Quick, heading: str) -> dict[str, np.ndarray]:
         tests = {heading: quick.statistic, "p_value": quick.p_value}
-        return tests if self.metadata.is_tested.any() else {}
+        return quick.own_freedom | (tests if self.metadata.is_tested.any() else {})
 
     def _batch_table(
         self, what: str, estimate: np.ndarray, errors: np.ndarray, basis: str
@@ -275,19 +298,21 @@ class Fit(Tabular):
     def _traced(self) -> bool:
         return isinstance(self.optimum.reason, jax.core.Tracer)
 
-    def tree_flatten(self) -> tuple[Optimum, _Static]:
-        return self.optimum, (self.metadata, self.cov_kind, self.source.model)
+    def tree_flatten(self) -> tuple[_Leaves, _Static]:
+        return (self.optimum, self.leverages), (self.metadata, self.cov_kind, self.source.model)
 
     @classmethod
-    def tree_unflatten(cls, static: _Static, leaves: Iterable[Numbers]) -> Fit:
+    def tree_unflatten(cls, static: _Static, leaves: _Leaves) -> Fit:
         metadata, cov_kind, model = static
-        return cls(Optimum(*leaves), metadata, cov_kind, Source(model=model))
+        return cls(leaves[0], metadata, cov_kind, Source(model=model), leverages=leaves[1])
 
-    def __reduce__(self) -> tuple[type[Fit], tuple[object, ...]]:
+    def __reduce__(self) -> tuple[type[Fit], tuple[object, ...], dict[str, object]]:
         cov = vars(self).get("cov", self.optimum.cov)  # a deferred one, if it has been computed
         optimum = Optimum(*map(np.asarray, self.optimum._replace(cov=cov)))
-        own = {each.name: getattr(self, each.name) for each in fields(self)}
-        return type(self), tuple((own | {"optimum": optimum, "deferred": None}).values())
+        own = {each.name: getattr(self, each.name) for each in fields(self) if not each.kw_only}
+        # Pickles hold the arguments by position, a subclass's last, so later fields go by name.
+        named = {"leverages": jax.tree.map(np.asarray, self.leverages)}
+        return type(self), tuple((own | {"optimum": optimum, "deferred": None}).values()), named
 
 
 def _brief(value: float) -> str:

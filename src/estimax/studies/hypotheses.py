@@ -28,6 +28,7 @@ _REFERENCES = {
     "chi2": "the chi-squared distribution",
     "boundary": "an equal mixture of chi-squared distributions, with df and df - 1",
     "simulation": "simulation under the null",
+    "hotelling": "Hotelling's T-squared distribution",
 }
 
 
@@ -40,7 +41,8 @@ class Test(Tabular):
         statistic: Its value.
         df: How many dimensions the null removes.
         p_value: The chance, under the null, of a statistic at least this large.
-        method: Where that comes from: `"chi2"`, `"boundary"` or `"simulation"`.
+        method: Where that comes from: `"chi2"`, `"boundary"` or `"simulation"`; or
+            `"hotelling"` for a bias-reduced sandwich.
         message: Why that method was chosen, and whether any replicates failed.
         error: The Monte Carlo error of a simulated `p_value`.
         null_statistics: The simulated statistics.
@@ -82,11 +84,22 @@ def on_bounds(task: Task, values: Numbers) -> np.ndarray:
 def wald_test(fit: Fit, null: Mapping[str, Data] | Callable[[Namespace], object]) -> Test:
     """Test a hypothesis by its distance from the estimate, in standard errors.
 
-    It uses the fit's own covariance, so it is the test for a sandwich fit.
+    It uses the fit's own covariance, so it is the test for a sandwich fit. The statistic is
+    `W = d' inv(V) d`, for `q` distances `d` with the covariance `V`. After `ex.robust`, `V` has `m`
+    degrees of freedom, and `W (m - q + 1) / (m q)` is referred to `F(q, m - q + 1)`. For one
+    distance that is the t test of the fit's table.
 
     Args:
         fit: One fit.
         null: Values such as `{"slope": 0}`, or a function of `p` that is zero under the null.
+
+    Example:
+        >>> fit = ex.mle(ex.families.poisson(), [3, 5, 4, 4])
+        >>> print(f"{ex.wald_test(fit, {'rate': 2}).statistic:.2f}")
+        4.00
+
+    References:
+        Tipton and Pustejovsky (2015), Journal of Educational and Behavioral Statistics 40, 604.
     """
     if not isinstance(fit, Fit) or not (callable(null) or (isinstance(null, Mapping) and null)):
         raise ModelError('ex.wald_test takes a fit, and values such as {"b": 0} or a function.')
@@ -106,7 +119,32 @@ def wald_test(fit: Fit, null: Mapping[str, Data] | Callable[[Namespace], object]
         raise ModelError(f"{trouble} Use ex.lr_test.")
     _check_bounds(bounded)
     statistic, df = _quadratic(local.values - target, local.cov(), wanted.shape.names)
+    if fit.leverages is not None:
+        slopes = np.eye(entries.size)[wanted.places] if local.jacobian is None else local.jacobian
+        if np.isfinite(freedom := fit.leverages.joint_freedom(np.asarray(slopes))):
+            return _hotelling(statistic, df, freedom, bounded == 1)
     return asymptotic("Wald", statistic, df, bounded == 1)
+
+
+def _hotelling(statistic: float, df: int, freedom: float, boundary: bool) -> Test:
+    if (left := freedom - df + 1) <= 0:
+        raise ModelError(
+            f"The sandwich has {freedom:.3g} degrees of freedom here, which is too few to test "
+            f"{df} restrictions at once. Test fewer."
+        )
+
+    def tail(q: int) -> float:
+        rest = freedom - q + 1
+        return special.fdtrc(q, rest, statistic * rest / (freedom * q)) if q else statistic <= 0
+
+    p = (tail(df) + tail(df - 1)) / 2 if boundary else tail(df)
+    message = (
+        f"F = {statistic * left / (freedom * df):.5g} on {df} and {left:.4g} degrees of freedom."
+    )
+    message += (
+        " The null is on a bound, so the p-value is averaged with that for df - 1." * boundary
+    )
+    return Test("Wald", statistic, df, float(p), "hotelling", message)
 
 
 @lenient

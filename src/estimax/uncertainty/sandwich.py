@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +16,17 @@ from estimax.estimate.support import UNSUPPORTED, lacks_errors, unsupported
 from estimax.model.independence import require_terms
 from estimax.model.model import Model
 from estimax.model.objective import Inputs, Objective
+from estimax.model.task import Task
 from estimax.parallel.members import map_members
 from estimax.results.context import Source
 from estimax.results.fit import Fit, array_module
+from estimax.results.freedom import Leverages
 from estimax.solve.derivatives import Quadratic, expand
 from estimax.solve.linalg import invert
 from estimax.solve.newton import off_round_numbers
 from estimax.types import Data
 from estimax.uncertainty.clusters import cluster_codes
+from estimax.uncertainty.leverage import NOTICEABLE, Units, room_for
 
 
 @lenient
@@ -40,15 +44,32 @@ def robust(
     `H` is minus the Hessian, and `B` the covariance of the total score as the data show it. The
     result refuses profiles and likelihood-ratio tests, which would ignore the correction.
 
+    By default `B` is the bias-reduced sum of `u u'` over clusters or rows, where
+    `u = (I - P)^(-1/2) s` for one that has the score `s` and the share `P` of the information.
+    Intervals and tests then use Student's t with Satterthwaite's degrees of freedom, which
+    `fit.freedom()` gives. For a linear regression that is CR2, or without clusters HC2. Where no
+    share is above about 0.5%, the default is `correction=True` for clusters and `False` for rows.
+
     Args:
         fit: A fit, single or batched, whose log-density has a term for each observation.
         cluster: Each row's cluster, as an array or as the name of a column. Rows of one cluster
             may depend on each other in any way.
         lags: For rows in time order, allow for autocorrelation up to this lag (Newey and West).
-        correction: Whether to multiply by `G / (G - 1) * (n - 1) / (n - k)`, for `G` clusters or
-            rows and `k` free dimensions. By default for clusters only, as statsmodels does.
+        correction: In place of the default, `False` for the plain sandwich (HC0, CR0), or `True`
+            to multiply that by `G / (G - 1) * (n - 1) / (n - k)`, for `G` clusters or rows and `k`
+            free dimensions. Both use the normal distribution. With `lags`, `False` is the default.
         model: For a pickled fit.
         data: For a pickled fit.
+
+    Example:
+        >>> fit = ex.mle(ex.families.normal(), [1.0, 2, 4, 5, 3, 3, 8, 6])
+        >>> clustered = ex.robust(fit, cluster=[0, 0, 1, 1, 2, 2, 3, 3])
+        >>> print(f"{clustered.errors[0]:.3f} {clustered.freedom()[0]:.1f}")
+        1.173 3.0
+
+    References:
+        Bell and McCaffrey (2002), Survey Methodology 28, 169. Pustejovsky and Tipton (2018),
+        Journal of Business and Economic Statistics 36, 672.
     """
     if not isinstance(fit, Fit):
         raise ModelError(f"ex.robust needs a fit, not {type(fit).__name__}.")
@@ -68,10 +89,12 @@ def robust(
         note = f"Errors allow for dependence within {codes.max() + 1:,} clusters."
     corrected = cluster is not None if correction is None else correction
     sandwich = _Sandwich(lags or 0, corrected)
-    cov = None if is_traced() else map_members(task, sandwich, (fit.optimum.x,), (codes,))
-    # Repairing NaN derivatives costs more, so it is left until needed, unless a trace hides that.
-    if cov is None or np.any((cov != cov) & (fit.cov == fit.cov)):
-        cov = map_members(task.changed(repair=True), sandwich, (fit.optimum.x,), (codes,))
+    if correction is None and lags is None and task.objective.space.size:
+        cov, leverages, _ = _bias_reduced(fit, task, sandwich, codes)
+    else:
+        cov, leverages, _ = _run(fit, task, sandwich, codes)
+    if leverages is not None:
+        note += " They are bias-reduced."
     xp = array_module(cov)
     cov = xp.where(xp.isnan(fit.cov), np.nan, cov)
     notes = (
@@ -86,35 +109,64 @@ def robust(
         metadata=replace(fit.metadata, notes=notes),
         cov_kind="sandwich",
         source=fit.source if data is None else Source.of(task),
+        leverages=leverages,
     )
     if is_lacking or not (is_traced() or np.all(fit.ok)):
         warn(found.message)
     return found
 
 
+class _Found(NamedTuple):
+    cov: Array
+    leverages: Leverages | None
+    greatest: Array  # roughly the greatest leverage, if that was looked for
+
+
+def _bias_reduced(fit: Fit, task: Task, sandwich: _Sandwich, codes: np.ndarray | None) -> _Found:
+    """With many units, a cheaper pass first sees whether any has leverage to correct for."""
+    size, rows = task.objective.space.size, max(part.objective.n_terms for part in task.parts)
+    units, sandwich = rows if codes is None else int(codes.max()) + 1, replace(sandwich, room=0)
+    if not is_traced() and units * NOTICEABLE > (size if codes is None else 1):
+        found = _run(fit, task, sandwich, codes)
+        if not np.any(found.greatest >= NOTICEABLE):
+            return found
+    return _run(fit, task, replace(sandwich, room=room_for(units, size)), codes)
+
+
+def _run(fit: Fit, task: Task, sandwich: _Sandwich, codes: np.ndarray | None) -> _Found:
+    # Repairing NaN derivatives costs more, so it is left until needed, unless a trace hides that.
+    if not is_traced():
+        found = map_members(task, sandwich, (fit.optimum.x,), (codes,))
+        if not np.any(np.isnan(found.cov) & ~np.isnan(fit.cov)):
+            return found
+    return map_members(task.changed(repair=True), sandwich, (fit.optimum.x,), (codes,))
+
+
 @dataclass(frozen=True)
 class _Sandwich:
     lags: int
     corrected: bool
+    room: int | None = None  # for the units' leverages; 0 only looks at them, and None does not
 
     def __call__(
         self, objective: Objective, inputs: Inputs, x: Array, codes: Array | None
-    ) -> Array:
+    ) -> _Found:
         def derivatives(x: Array, inputs: Inputs) -> tuple[Quadratic, Array]:
             expanded = expand(lambda x: objective(x, inputs), x)
             return expanded, kernels.scores(objective, inputs, x)
 
-        expanded, scores = objective.repaired(derivatives)(off_round_numbers(x), inputs)
+        near = off_round_numbers(x)
+        expanded, scores = objective.repaired(derivatives)(near, inputs)
         counts = objective.counts(inputs)
         n, weights = jnp.sum(counts), jnp.where(counts > 0, objective.weights(inputs), 0)[None]
         scores = jnp.where(weights > 0, scores, 0)
         scores -= jnp.sum(weights * scores, axis=1, keepdims=True) / n  # a prior moves their mean
         repeated = objective.signature.weights == "frequency" and codes is None
-        scores, units = (jnp.sqrt(weights) if repeated else weights) * scores, n
+        scores = (jnp.sqrt(weights) if repeated else weights) * scores
         totals, inverse = scores, invert(expanded.curvature)
         if codes is not None:
             summed = partial(jax.ops.segment_sum, segment_ids=codes, num_segments=len(codes))
-            totals, units = lax.map(summed, scores), jnp.sum(summed(counts) > 0, dtype=float)
+            totals, counts = lax.map(summed, scores), 1.0 * (summed(counts) > 0)
         influence = inverse @ totals
         padded = jnp.pad(influence, [(0, 0), (self.lags, 0)])
 
@@ -124,6 +176,24 @@ class _Sandwich:
 
         cov = influence @ lax.fori_loop(1, self.lags + 1, add_lag, influence).T
         if self.corrected:
-            cov *= units / (units - 1) * (n - 1) / (n - len(x))
+            cov *= counts.sum() / (counts.sum() - 1) * (n - 1) / (n - len(x))
+        leverages, greatest = None, jnp.zeros(())
+        if self.room is not None:
+            errors = jnp.sqrt(jnp.diag(inverse))
+            root = errors[:, None] * jnp.linalg.cholesky(inverse / errors / errors[:, None])
+            within = 1.0 * (weights[0] > 0) if repeated else weights[0]
+            units = Units(objective, inputs, near, root, codes, within, counts)
+            rough = units.screened()
+            greatest = jnp.max(jnp.nan_to_num(rough, nan=1.0))
+        if self.room:
+            influence, leverages = units.corrected(totals, rough, self.room)
+            # A member of a batch gets what it would alone, whatever the others need.
+            matters = greatest >= NOTICEABLE
+            cov = jnp.where(matters, influence @ influence.T, cov)
+            leverages = leverages._replace(
+                counts=matters * leverages.counts,
+                others=jnp.where(matters, leverages.others, np.inf),
+            )
         unseen = unsupported(inverse, scores, totals, codes)
-        return kernels.declared_sandwich(objective, inputs, x, cov, inverse, unseen)
+        cov = kernels.declared_sandwich(objective, inputs, x, cov, inverse, unseen)
+        return _Found(cov, leverages, greatest)
