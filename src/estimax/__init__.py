@@ -20,6 +20,9 @@ from estimax.errors import DataError, FitWarning, ModelError
 from estimax.estimate.moments import moments
 from estimax.estimate.verbs import map_estimate, mle
 from estimax.families import em, joint, marginalize
+from estimax.families.contrasts import contrast
+from estimax.families.goodness import goodness_of_fit
+from estimax.families.residuals import residuals
 from estimax.information import cramer_rao, fisher_information, kl_divergence, simulate
 from estimax.model.model import Model
 from estimax.model.parameters import (
@@ -57,6 +60,7 @@ __all__ = [
     "compare",
     "conjugate",
     "contour",
+    "contrast",
     "cramer_rao",
     "derive",
     "em",
@@ -64,6 +68,7 @@ __all__ = [
     "families",
     "fisher_information",
     "from_numpyro",
+    "goodness_of_fit",
     "grid_posterior",
     "interval",
     "joint",
@@ -78,6 +83,7 @@ __all__ = [
     "plot",
     "predict",
     "profile",
+    "residuals",
     "robust",
     "sample",
     "score_test",

@@ -111,4 +111,4 @@ def test_masked_rows_are_no_observations(sites):
 
     data = {"y": np.arange(10.0), "seen": np.arange(10) < 6}
     fit = ex.mle(ex.from_numpyro(function, data), data)
-    close([fit.params.m, fit.n_obs, ex.robust(fit).stderr.m], [2.5, 6, np.sqrt(17.5) / 6])
+    close([fit.params.m, fit.n_obs, ex.robust(fit).stderr.m], [2.5, 6, np.sqrt(17.5 / 30)])

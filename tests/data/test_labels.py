@@ -187,7 +187,7 @@ def clustered(table):
 
 def test_clusters_and_weights_pair_by_index():
     fit, shuffled = ex.mle(LINE, TABLE), TABLE.sample(frac=1, random_state=1)
-    close(ex.robust(fit, cluster=shuffled.g).stderr.b, clustered(TABLE))
+    close(ex.robust(fit, cluster=shuffled.g, correction=True).stderr.b, clustered(TABLE))
     weights = pd.Series(np.arange(24) % 3)
     expected = ex.mle(LINE, TABLE.loc[TABLE.index.repeat(weights)]).params.b
     close(ex.mle(LINE, shuffled, frequency_weights=weights).params.b, expected)
@@ -210,9 +210,9 @@ def test_a_frame_sorted_in_place_after_the_fit(renumbered):
     table = TABLE.copy()
     fit = ex.mle(LINE, table)
     table.sort_values("x", inplace=True, ignore_index=renumbered)
-    close(ex.robust(fit, cluster="g").stderr.b, clustered(TABLE))
+    close(ex.robust(fit, cluster="g", correction=True).stderr.b, clustered(TABLE))
     if not renumbered:
-        close(ex.robust(fit, cluster=table.g).stderr.b, clustered(TABLE))
+        close(ex.robust(fit, cluster=table.g, correction=True).stderr.b, clustered(TABLE))
     with pytest.raises(ex.DataError, match="sorted or dropped in place"):
         ex.robust(fit, cluster=table.g if renumbered else table.g.to_numpy())
 
@@ -221,7 +221,7 @@ def test_a_cluster_column_may_be_added_after_the_fit():
     table = TABLE.drop(columns="g")
     fit = ex.mle(LINE, table)
     table["g"] = TABLE.g
-    close(ex.robust(fit, cluster="g").stderr.b, clustered(TABLE))
+    close(ex.robust(fit, cluster="g", correction=True).stderr.b, clustered(TABLE))
 
 
 IDS = [2**53, 2**53 + 1, None, 2**53, 2**53 + 1]

@@ -120,7 +120,7 @@ def test_data_on_a_card_are_used_there(cards, calls):
     ys = jax.device_put(MANY, cards[-1])
     is_exact(fits := ex.mle(NORMAL, ys, batch=True), MANY)
     assert on_card(calls) and sum(call.uploaded for call in calls) < MANY.nbytes / 100
-    close(ex.robust(fits[7]).stderr.mu, MANY[7].std() / 10, 0.01)
+    close(ex.robust(fits[7]).stderr.mu, MANY[7].std(ddof=1) / 10, 0.01)
 
 
 @pytest.mark.gpu

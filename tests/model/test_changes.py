@@ -168,7 +168,7 @@ def test_a_fit_notices_one_cell_of_large_data():
     y = np.random.default_rng(0).normal(size=(3000, 100))
     fits = ex.mle(NORMAL, y, batch=True)
     y[2900, 17] += 1e-9
-    close(ex.robust(fits[5]).stderr.mu, y[5].std() / 10)
+    close(ex.robust(fits[5]).stderr.mu, y[5].std(ddof=1) / 10)
     for result in (fits, fits[2900], fits[2000:][900]):
         with pytest.raises(ex.DataError, match="changed in place"):
             ex.robust(result)

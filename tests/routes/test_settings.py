@@ -35,7 +35,7 @@ def test_strict_settings_do_not_trip_our_code():
         close(ex.sample(model, y).mean.mu, y.mean(), atol=0.05)
         close(ex.cramer_rao(fit).stderr.mu, y.std() / np.sqrt(30))
         close(np.mean(ex.interval(fit, "mu")), y.mean())
-        close(ex.robust(fit).stderr.mu, y.std() / np.sqrt(30))
+        close(ex.robust(fit).stderr.mu, y.std(ddof=1) / np.sqrt(30))
         close(ex.predict(fit, n=2).mean, y.mean())
         close(ex.simulate(ex.families.poisson(), {"rate": 4.0}, n=10_000).mean(), 4, 0.03)
         close(jax.jit(jax.grad(lambda y: ex.mle(model, y).params.mu))(y), 1 / 30)

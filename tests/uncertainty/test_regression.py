@@ -27,8 +27,8 @@ DATA = {"X": X, "y": rng.poisson(np.exp(X @ [1, 0.4] + rng.normal(0, 0.4, 15)[GR
 @pytest.mark.parametrize(
     ("ours", "kind", "theirs"),
     [
-        ({}, "HC0", None),
-        ({"cluster": GROUP.astype(str)}, "cluster", {"groups": GROUP}),
+        ({"correction": False}, "HC0", None),
+        ({"cluster": GROUP.astype(str), "correction": True}, "cluster", {"groups": GROUP}),
         ({"lags": 4}, "HAC", {"maxlags": 4}),
     ],
 )
@@ -45,7 +45,7 @@ def test_sandwich_errors_match_statsmodels(ours, kind, theirs):
 
 def test_frequency_weights_are_repeated_rows():
     counts = 1 + np.arange(90) % 3
-    weighted = ex.robust(ex.mle(POISSON, DATA, frequency_weights=counts))
+    weighted = ex.robust(ex.mle(POISSON, DATA, frequency_weights=counts), correction=False)
     peer = sm.Poisson(np.repeat(DATA["y"], counts), np.repeat(X, counts, axis=0))
     close(weighted.stderr.beta, peer.fit(disp=0, cov_type="HC0").bse)
 

@@ -29,7 +29,7 @@ def test_a_level_with_one_row():
     model = families.linear_regression("y ~ level + x", table)
     expected = smf.ols("y ~ level + x", table).fit(cov_type="HC0").bse.to_numpy().copy()
     expected[2] = np.nan
-    close(withheld(ex.mle(model, table)).errors[:4], expected)
+    close(withheld(ex.mle(model, table), correction=False).errors[:4], expected)
     with pytest.warns(ex.FitWarning, match="single row or cluster"):
         close(ex.mle(model, table, sampling_weights=np.ones(24)).errors[:4], expected)
 

@@ -13,6 +13,7 @@ from numpyro.distributions import Distribution
 
 from estimax.data.layout import View
 from estimax.errors import DataError, ModelError, listed
+from estimax.families.design import Design
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter
@@ -52,12 +53,13 @@ class Family(Model):
         centre: Centre | None = None,
         inner: Model | None = None,
         coefficients: tuple[str, ...] = (),
+        designs: Mapping[str, Design] | None = None,  # of a regression, by its parameters' prefix
         is_unbounded: Callable[[np.ndarray], bool] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(log_density, params, **options)
         vars(self).update(centre=centre, inner=inner, is_unbounded=is_unbounded, _prepare=prepare)
-        vars(self).update(_widen=widen, _coefficients=coefficients)
+        vars(self).update(_widen=widen, _coefficients=coefficients, designs=designs)
 
     def prepare(self, data: Data) -> Data:
         return data if self._prepare is None else self._prepare(data)
@@ -181,6 +183,7 @@ def built_on(model: Model, log_density: Density, **changes: Any) -> Family:
         "prepare": model.prepare,
         "centre": getattr(model, "centre", None),
         "coefficients": model.coefficients,
+        "designs": getattr(model, "designs", None),
     }
     return Family(log_density, **like | changes)
 

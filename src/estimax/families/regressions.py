@@ -275,6 +275,7 @@ def _assemble(
         prepare=prepare,
         widen=widen,
         coefficients=tuple(r.prefix + n for r in linear.values() for n in ("intercept", "beta")),
+        designs={rule.prefix: rule.design for rule in linear.values()},
         centre=None,
     )
 
@@ -282,7 +283,8 @@ def _assemble(
 def linear_regression(predictors: Predictors, data: Data = None, **options: Any) -> Model:
     """Normal noise around a linear mean. See `regression` for the arguments.
 
-    `scale` is the maximum likelihood estimate, which divides by n and not by n - p.
+    `scale` is the maximum likelihood estimate, which divides by n and not by n - p. So the
+    errors of R's `lm` are `fit.stderr` times `sqrt(n / (n - p))`, which the fit's table allows for.
     """
     return regression(continuous.normal(), predictors, data, **options)
 
