@@ -49,6 +49,7 @@ def fitted(family, formula):
         ),
     ],
 )
+@pytest.mark.slow
 def test_residuals_are_those_of_a_glm(family, response, theirs, scale):
     fit = fitted(family(), f"{response} ~ x")
     peer = smf.glm(f"{response} ~ x", TABLE, family=theirs(fit.params)).fit(tol=1e-13)
@@ -87,6 +88,7 @@ def test_residuals_of_censored_values():
     close(ex.residuals(fit, "deviance")[y == 0], -np.sqrt(-2 * known.logcdf(0)))
 
 
+@pytest.mark.slow
 def test_residuals_that_do_not_exist():
     with pytest.raises(ex.ModelError, match="observed="):
         ex.residuals(ex.mle(GAMMA, TABLE["size"]))
@@ -143,7 +145,7 @@ def test_least_squares_errors_are_those_of_nls():
     cov = optimize.curve_fit(lambda x, a, b: a * x / (b + x), table.conc, table.rate, [200, 0.1])[1]
     errors = factor * ex.cramer_rao(fit).errors[:2]
     close(errors, np.sqrt(np.diag(cov)), 1e-4)
-    close([*errors, factor * fit.params.scale], [6.947, 0.008281, 10.93], 5e-4)  # as R prints them
+    close([*errors, factor * fit.params.scale], [6.947149, 0.008280931, 10.93366], 1e-5)  # R's
     assert f"errors times {factor:.4g}" in " ".join(repr(fit).split())
 
 
@@ -154,6 +156,7 @@ def test_large_counts_get_pearsons_chi_squared():
     assert (test.method, test.df) == ("chi2", 11)
 
 
+@pytest.mark.slow
 def test_a_normal_sample_gets_the_anderson_darling_test():
     y = np.random.default_rng(4).gamma(12, size=50)
     test = ex.goodness_of_fit(ex.mle(NORMAL, y), replications=1999)

@@ -59,6 +59,15 @@ def test_a_linear_regression_gets_cr2(cluster):
         close(ex.wald_test(fit, null).p_value, stats.f.sf(statistic, 2, m - 1))
 
 
+def test_it_matches_clubsandwich():
+    """Figures from its coef_test and Wald_test, in version 0.5.8."""
+    fit = ex.robust(ex.mle(FORMULA, CARS), cluster="carb")
+    close(fit.errors[:3], [2.807192996, 1.025229356, 0.007832570364])
+    close(fit.freedom()[:3], [2.212670396, 2.2475878, 2.299126009])
+    close(ex.wald_test(fit, {"beta": [0, 0]}).p_value, 0.06945693674)
+
+
+@pytest.mark.slow
 def test_a_slope_beside_the_clusters_own_effects():
     table = {"x": X, "y": YS[0], "g": GROUP}
     with pytest.warns(ex.FitWarning, match="single row or cluster"):
@@ -104,6 +113,16 @@ def test_freedom_survives_batches_pickles_and_jit():
 
 
 @pytest.mark.slow
+def test_members_of_different_lengths():
+    table = {"x": X, "y": YS[0], "part": np.arange(30) // 19}
+    fits = ex.robust(ex.mle(LINE, table, by="part"))
+    for one, rows in zip(fits, (slice(19), slice(19, 30)), strict=True):
+        design = sm.add_constant(X[rows])
+        cov, freedom = cr2(design, YS[0, rows], np.arange(len(design)), np.eye(2)[1:])
+        close([one.cov[1, 1], one.freedom()[1]], [cov.item(), freedom])
+
+
+@pytest.mark.slow
 def test_it_can_be_traced_and_differentiated():
     def error(x):
         return ex.robust(ex.mle(LINE, {"x": x, "y": YS[0]}), cluster=GROUP).stderr.b
@@ -116,6 +135,7 @@ def test_it_can_be_traced_and_differentiated():
     close([value, slope @ step], [known(X), (known(X + step) - known(X - step)) / 2], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_large_sample_is_corrected_only_where_it_has_leverage():
     rng = np.random.default_rng(2)
     x, y = rng.normal(size=(2, 20_000))

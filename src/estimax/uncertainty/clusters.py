@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+from jax.errors import TracerArrayConversionError
 
 from estimax.data import columns
 from estimax.data.columns import ARRAY
@@ -65,7 +66,7 @@ def _have_moved(task: Task, then: dict[str, Data], now: dict[str, Data]) -> bool
             before, after = (
                 np.asarray(columns.read(name, raws[name]).values) for raws in (then, now)
             )
-        except DataError:
+        except DataError, TracerArrayConversionError:  # nothing can reorder a traced column
             continue
         if before.shape != after.shape:
             return True

@@ -22,14 +22,23 @@ from estimax.simulate import simulation
 from estimax.solve.derivatives import expand, slopes
 
 NOTICEABLE = 0.005  # a leverage below this changes the width of an interval by under 1%
-_MOST_UNITS, _MOST_NUMBERS = 1024, 2**22  # that get a matrix each, and in all of those matrices
+HIGH = 0.05  # one below this leaves at least 20 degrees of freedom
+_MOST_UNITS = 1024  # that get a matrix each
+_CHEAP_NUMBERS, _MOST_NUMBERS = 2**18, 2**22  # in all of those matrices
 _ROUNDING = 1e-6  # by which a leverage may lie outside [0, 1]
 _CAP = 0.75  # on leverages that are noisy, as Fay and Graubard (2001) chose
 
 
-def room_for(units: int, size: int) -> int:
-    """How many units get a matrix. A power of two, so that few counts need compiling."""
-    return max(min(1 << (units - 1).bit_length(), _MOST_UNITS, _MOST_NUMBERS // size**2), 1)
+def rounded_up(count: int) -> int:
+    """To a power of two, so that few different counts need compiling."""
+    return 1 << (count - 1).bit_length()
+
+
+def room_for(units: int, high: int, size: int) -> int:
+    """How many units get a matrix: all while that is cheap, and the `high` ones while there is
+    memory."""
+    wanted = max(min(units, _CHEAP_NUMBERS // size**2), high, 1)
+    return min(rounded_up(wanted), _MOST_UNITS, max(_MOST_NUMBERS // size**2, 1))
 
 
 class Units(NamedTuple):
@@ -59,7 +68,7 @@ class Units(NamedTuple):
         trace, greatest = lax.scan(add, (jnp.zeros_like(self.counts),) * 2, self.root.T)[0]
         if self.codes is None:
             return trace
-        rows = jax.ops.segment_sum(1.0 * (self.weights > 0), self.codes, len(self.codes))
+        rows = jax.ops.segment_sum(1.0 * (self.weights > 0), self.codes, len(self.counts))
         return jnp.maximum(greatest, trace / jnp.clip(rows, 1, len(self.x)))
 
     def corrected(self, totals: Array, rough: Array, room: int) -> tuple[Array, Leverages]:
@@ -141,7 +150,9 @@ class Units(NamedTuple):
 
     def _summed(self, rows: Array) -> Array:
         rows = jnp.where(self.weights > 0, self.weights * rows, 0)
-        return rows if self.codes is None else jax.ops.segment_sum(rows, self.codes, len(rows))
+        if self.codes is None:
+            return rows
+        return jax.ops.segment_sum(rows, self.codes, len(self.counts))
 
 
 @jax.custom_jvp

@@ -26,7 +26,7 @@ from estimax.solve.linalg import invert
 from estimax.solve.newton import off_round_numbers
 from estimax.types import Data
 from estimax.uncertainty.clusters import cluster_codes
-from estimax.uncertainty.leverage import NOTICEABLE, Units, room_for
+from estimax.uncertainty.leverage import HIGH, NOTICEABLE, Units, room_for, rounded_up
 
 
 @lenient
@@ -88,11 +88,12 @@ def robust(
         codes = cluster_codes(task, cluster)
         note = f"Errors allow for dependence within {codes.max() + 1:,} clusters."
     corrected = cluster is not None if correction is None else correction
-    sandwich = _Sandwich(lags or 0, corrected)
+    slots = 0 if codes is None else rounded_up(int(codes.max()) + 1)
+    sandwich = _Sandwich(lags or 0, corrected, slots)
     if correction is None and lags is None and task.objective.space.size:
-        cov, leverages, _ = _bias_reduced(fit, task, sandwich, codes)
+        cov, leverages, *_ = _bias_reduced(fit, task, sandwich, codes)
     else:
-        cov, leverages, _ = _run(fit, task, sandwich, codes)
+        cov, leverages, *_ = _run(fit, task, sandwich, codes)
     if leverages is not None:
         note += " They are bias-reduced."
     xp = array_module(cov)
@@ -120,17 +121,20 @@ class _Found(NamedTuple):
     cov: Array
     leverages: Leverages | None
     greatest: Array  # roughly the greatest leverage, if that was looked for
+    high: Array  # how many units have a high one
 
 
 def _bias_reduced(fit: Fit, task: Task, sandwich: _Sandwich, codes: np.ndarray | None) -> _Found:
     """With many units, a cheaper pass first sees whether any has leverage to correct for."""
     size, rows = task.objective.space.size, max(part.objective.n_terms for part in task.parts)
-    units, sandwich = rows if codes is None else int(codes.max()) + 1, replace(sandwich, room=0)
-    if not is_traced() and units * NOTICEABLE > (size if codes is None else 1):
-        found = _run(fit, task, sandwich, codes)
+    units = high = rows if codes is None else int(codes.max()) + 1
+    is_certain = units * NOTICEABLE <= (size if codes is None else 1)  # by the average leverage
+    if not (is_traced() or (is_certain and room_for(units, 0, size) >= units)):
+        found = _run(fit, task, replace(sandwich, room=0), codes)
         if not np.any(found.greatest >= NOTICEABLE):
             return found
-    return _run(fit, task, replace(sandwich, room=room_for(units, size)), codes)
+        high = int(np.max(found.high))
+    return _run(fit, task, replace(sandwich, room=room_for(units, high, size)), codes)
 
 
 def _run(fit: Fit, task: Task, sandwich: _Sandwich, codes: np.ndarray | None) -> _Found:
@@ -146,6 +150,7 @@ def _run(fit: Fit, task: Task, sandwich: _Sandwich, codes: np.ndarray | None) ->
 class _Sandwich:
     lags: int
     corrected: bool
+    slots: int  # at least as many as there are clusters
     room: int | None = None  # for the units' leverages; 0 only looks at them, and None does not
 
     def __call__(
@@ -165,7 +170,7 @@ class _Sandwich:
         scores = (jnp.sqrt(weights) if repeated else weights) * scores
         totals, inverse = scores, invert(expanded.curvature)
         if codes is not None:
-            summed = partial(jax.ops.segment_sum, segment_ids=codes, num_segments=len(codes))
+            summed = partial(jax.ops.segment_sum, segment_ids=codes, num_segments=self.slots)
             totals, counts = lax.map(summed, scores), 1.0 * (summed(counts) > 0)
         influence = inverse @ totals
         padded = jnp.pad(influence, [(0, 0), (self.lags, 0)])
@@ -177,14 +182,15 @@ class _Sandwich:
         cov = influence @ lax.fori_loop(1, self.lags + 1, add_lag, influence).T
         if self.corrected:
             cov *= counts.sum() / (counts.sum() - 1) * (n - 1) / (n - len(x))
-        leverages, greatest = None, jnp.zeros(())
+        leverages, rough = None, jnp.zeros(1)
         if self.room is not None:
             errors = jnp.sqrt(jnp.diag(inverse))
             root = errors[:, None] * jnp.linalg.cholesky(inverse / errors / errors[:, None])
             within = 1.0 * (weights[0] > 0) if repeated else weights[0]
             units = Units(objective, inputs, near, root, codes, within, counts)
             rough = units.screened()
-            greatest = jnp.max(jnp.nan_to_num(rough, nan=1.0))
+        # A member of a batch that has no errors must not make work for the others.
+        greatest = jnp.where(jnp.isnan(cov).all(), 0, jnp.max(jnp.nan_to_num(rough, nan=1.0)))
         if self.room:
             influence, leverages = units.corrected(totals, rough, self.room)
             # A member of a batch gets what it would alone, whatever the others need.
@@ -196,4 +202,4 @@ class _Sandwich:
             )
         unseen = unsupported(inverse, scores, totals, codes)
         cov = kernels.declared_sandwich(objective, inputs, x, cov, inverse, unseen)
-        return _Found(cov, leverages, greatest)
+        return _Found(cov, leverages, greatest, jnp.sum(rough >= HIGH))
