@@ -7,7 +7,7 @@ distribution in the same way (Tipton and Pustejovsky, 2015).
 
 import math
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,23 +21,23 @@ _REDUNDANT = 1e-12  # the variance, of a combination of standardised quantities,
 _MOST_NUMBERS = 2**22  # in any one array of the work
 
 
-class Leverages[A = Any](NamedTuple):
+class Leverages(NamedTuple):
     """The share that each unit, a cluster or a row, has of the information.
 
     The shares are matrices, in coordinates where the whole information is the identity. Only the
     largest are kept, and the other units are taken to share the rest equally.
     """
 
-    axes: A  # (entry, p): the change of each entry along those coordinates
-    values: A  # (unit, p): the eigenvalues of each share
-    vectors: A  # (unit, p, p): its eigenvectors, as columns
-    counts: A  # (unit,): how many units have that share
-    others: A  # how many units are left; infinite if none at all has noticeable leverage
+    axes: Numbers  # (entry, p): the change of each entry along those coordinates
+    values: Numbers  # (unit, p): the eigenvalues of each share
+    vectors: Numbers  # (unit, p, p): its eigenvectors, as columns
+    counts: Numbers  # (unit,): how many units have that share
+    others: Numbers  # how many units are left; infinite if none at all has noticeable leverage
 
     def freedom(self, jacobian: Numbers | None) -> Numbers:
         """For each row of a Jacobian over the entries, or for the entries themselves."""
         rows = self.axes if jacobian is None else jacobian @ self.axes
-        xp = self._module(rows)
+        xp = _module(rows)
         sizes = xp.linalg.norm(rows, axis=-1, keepdims=True)
         rows = (rows / xp.where(sizes > 0, sizes, 1))[..., None, :]
         each = self.values.size + math.prod(rows.shape[:-3]) * rows.shape[-1] ** 2
@@ -56,7 +56,7 @@ class Leverages[A = Any](NamedTuple):
 
     def _matched(self, rows: Numbers) -> Numbers:
         """For sets of `rows` whose expected sandwich is a multiple of the identity."""
-        xp, count = self._module(rows), rows.shape[-2]
+        xp, count = _module(rows), rows.shape[-2]
         mean, variance = self._moments(rows)
         wanted = (xp.linalg.trace(mean) / count) ** 2 * count * (count + 1)
         return xp.where(variance > 0, wanted / xp.where(variance > 0, variance, 1), np.inf)
@@ -68,7 +68,7 @@ class Leverages[A = Any](NamedTuple):
         adjusted score has the variance `c' P c`. The fit gives two units the covariance
         `-b' b`, where each has its own `b = P (I - P)^(-1/2) c`.
         """
-        xp = self._module(rows)
+        xp = _module(rows)
         values, vectors = self.values[..., None, :, None, :], self.vectors[..., None, :, :, :]
         counts, others = self.counts[..., None, :, None, None], self.others[..., None, None, None]
         along = rows[..., None, :, :] @ vectors  # (set, unit, row, p)
@@ -91,5 +91,6 @@ class Leverages[A = Any](NamedTuple):
             variance += xp.sum(pairs * (pairs + pairs.mT), axis=(-3, -2, -1))
         return xp.sum(counts * own, axis=-3) + rest, variance
 
-    def _module(self, rows: Numbers) -> ModuleType:
-        return jnp if isinstance(rows, jax.Array) else np
+
+def _module(rows: Numbers) -> ModuleType:
+    return jnp if isinstance(rows, jax.Array) else np

@@ -21,11 +21,13 @@ from estimax.results.freedom import ALONE, Leverages
 from estimax.simulate import simulation
 from estimax.solve.derivatives import expand, slopes
 
+type _Inflation = tuple[Array, Array, Array]
+
 NOTICEABLE = 0.005  # a leverage below this changes the width of an interval by under 1%
 HIGH = 0.05  # one below this leaves at least 20 degrees of freedom
 _MOST_UNITS = 1024  # that get a matrix each
 _CHEAP_NUMBERS, _MOST_NUMBERS = 2**18, 2**22  # in all of those matrices
-_ROUNDING = 1e-6  # by which a leverage may lie outside [0, 1]
+_ROUNDING = 0.4  # the power of the machine's precision by which a leverage may leave [0, 1]
 _CAP = 0.75  # on leverages that are noisy, as Fay and Graubard (2001) chose
 
 
@@ -156,11 +158,11 @@ class Units(NamedTuple):
 
 
 @jax.custom_jvp
-def _inflation(shares: Array) -> tuple[Array, Array, Array]:
+def _inflation(shares: Array) -> _Inflation:
     """`(I - P)^(-1/2)` for each share `P`, and the eigenvalues and eigenvectors that it used."""
     values, vectors = jnp.linalg.eigh(shares)
     # Shares of the observed information can be negative, and then another can pass 1 by chance.
-    is_noisy = jnp.any(jnp.abs(values - 0.5) > 0.5 + _ROUNDING)
+    is_noisy = jnp.any(jnp.abs(values - 0.5) > 0.5 + jnp.finfo(values.dtype).eps ** _ROUNDING)
     is_alone = jnp.abs(values - 1) < ALONE
     values = jnp.where(is_noisy & ~is_alone, jnp.minimum(values, _CAP), values)
     return (vectors * _factors(values)[:, None]) @ vectors.mT, values, vectors
@@ -169,7 +171,7 @@ def _inflation(shares: Array) -> tuple[Array, Array, Array]:
 @_inflation.defjvp
 def _inflation_slope(
     primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+) -> tuple[_Inflation, _Inflation]:
     """By divided differences, since eigenvectors have no derivative where eigenvalues repeat."""
     found = _, values, vectors = _inflation(*primals)
     factors = jnp.where(values == _CAP, 0, _factors(values))

@@ -141,7 +141,7 @@ def _run(fit: Fit, task: Task, sandwich: _Sandwich, codes: np.ndarray | None) ->
     # Repairing NaN derivatives costs more, so it is left until needed, unless a trace hides that.
     if not is_traced():
         found = map_members(task, sandwich, (fit.optimum.x,), (codes,))
-        if not np.any(np.isnan(found.cov) & ~np.isnan(fit.cov)):
+        if not np.any((found.cov != found.cov) & (fit.cov == fit.cov)):
             return found
     return map_members(task.changed(repair=True), sandwich, (fit.optimum.x,), (codes,))
 
