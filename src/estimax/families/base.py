@@ -13,6 +13,7 @@ from numpyro.distributions import Distribution
 
 from estimax.data.layout import View
 from estimax.errors import DataError, ModelError, listed
+from estimax.families.design import Design
 from estimax.model.model import Model, check_model
 from estimax.model.namespace import Namespace
 from estimax.model.parameters import Parameter
@@ -58,6 +59,7 @@ class Family(Model):
         centre: Centre | None = None,
         inner: Model | None = None,
         coefficients: tuple[str, ...] = (),
+        designs: Mapping[str, Design] | None = None,  # of a regression, by its parameters' prefix
         is_unbounded: Callable[[np.ndarray], bool] | None = None,
         expected: Callable[[Namespace, Data], Data] | None = None,
         fractional: Callable[[], Density] | None = None,
@@ -65,7 +67,7 @@ class Family(Model):
     ) -> None:
         super().__init__(log_density, params, **options)
         vars(self).update(centre=centre, inner=inner, is_unbounded=is_unbounded, _prepare=prepare)
-        vars(self).update(_widen=widen, _coefficients=coefficients)
+        vars(self).update(_widen=widen, _coefficients=coefficients, designs=designs)
         vars(self).update(expected=expected, fractional=fractional)
 
     def prepare(self, data: Data) -> Data:
@@ -192,6 +194,7 @@ def built_on(model: Model, log_density: Density, **changes: Any) -> Family:
         "prepare": model.prepare,
         "centre": getattr(model, "centre", None),
         "coefficients": model.coefficients,
+        "designs": getattr(model, "designs", None),
     }
     return Family(log_density, **like | changes)
 
