@@ -126,7 +126,7 @@ def test_an_earlier_fit_never_meets_a_later_model():
             verb(fit)
     close(ex.mle(model, Y).stderr.m, 2 / np.sqrt(3))
     known["sd"] = 1.0
-    close(later.interval.high, 3 + 1.959964)
+    close(later.interval.high, 3 + 1.959964 * np.sqrt(4 / 3))
 
 
 def test_priors_starts_and_simulators_are_read_afresh():

@@ -70,7 +70,7 @@ def test_predicted_means_match_statsmodels():
     close(found.stderr, peer.se_mean)
     close(np.transpose(found.mean_interval), peer.conf_int())
     close(found.density_at([0, 3]), scipy.stats.poisson.pmf([[0], [3]], peer.predicted_mean))
-    close(found.interval, scipy.stats.poisson.interval(0.95, peer.predicted_mean), atol=1)
+    close(found.plug_in_interval, scipy.stats.poisson.interval(0.95, peer.predicted_mean), atol=1)
     assert list(found.to_frame()) == ["mean", "stderr", "mean low", "mean high", "low", "high"]
 
 
@@ -94,7 +94,7 @@ def test_the_plug_in_prediction_is_the_fitted_distribution():
     exact = scipy.stats.norm(fit.params.a + fit.params.b * np.array([0.0, 6]), fit.params.s)
     found = ex.predict(fit, {"x": [0.0, 6], "y": [0.1, 12]}, level=0.9)
     close(found.log_density, exact.logpdf([0.1, 12]))
-    close(found.interval, exact.interval(0.9))
+    close(found.plug_in_interval, exact.interval(0.9))
     close(ex.predict(fit).log_density.sum(), fit.log_likelihood)
 
 

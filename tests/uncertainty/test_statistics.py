@@ -45,7 +45,7 @@ def test_in_every_part_of_a_prediction():
     close(new.mean, EXPECTED)
     close(new.stderr, np.sqrt(1 / 8 + np.array([1.5, 2.5]) ** 2 / 42))
     close(new.log_density, stats.norm.logpdf(np.array([13.0, 14.0]), np.array(EXPECTED)))
-    close(new.interval.high, np.add(EXPECTED, 1.959964))
+    close(new.interval.high, EXPECTED + 1.959964 * np.hypot(1, new.stderr))
     close(ex.predict(fit, n=3).mean, ex.predict(fit).mean[:3])
     drawn = ex.simulate(fit, data=NEW, replications=4000)
     assert set(drawn) == {"x", "y"}

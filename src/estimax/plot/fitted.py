@@ -16,8 +16,9 @@ from estimax.plot.density import draw_density
 from estimax.results.fit import Fit
 from estimax.simulate.simulation import predictor
 from estimax.solve.status import Status
-from estimax.uncertainty.derived import derive, two_sided
+from estimax.uncertainty.derived import derive
 from estimax.uncertainty.prediction import predict
+from estimax.uncertainty.widening import table_multiple
 
 type Curve = Callable[[Namespace, np.ndarray], ArrayLike]
 
@@ -92,7 +93,7 @@ def _draw_curve(
         places = np.asarray(table[x].values, float)
         grid = np.linspace(places.min(), places.max(), POINTS)
         found, fitted = derive(fit, lambda p: curve(p, grid)), np.asarray(curve(fit.params, places))
-        half = two_sided(level) * found.stderr
+        half = table_multiple(fit, level) * found.stderr
         band(ax, grid, found.value, found.value - half, found.value + half, level)
     else:
         own = predict(fit, level=level)

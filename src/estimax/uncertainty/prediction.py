@@ -8,12 +8,19 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from estimax.accelerate import Purpose
 from estimax.data import pairing
 from estimax.environment import lenient
-from estimax.errors import DataError, ModelError, UnknownNameError, check_count, check_level, warn
+from estimax.errors import (
+    DataError,
+    ModelError,
+    UnknownNameError,
+    check_count,
+    check_level,
+    listed,
+    warn,
+)
 from estimax.information.design import check_values, design, require_valid, resized
 from estimax.information.synthetic import as_fitted, class_labels, draw_data, nested, one_fit
 from estimax.model.kept import Kept
@@ -29,11 +36,16 @@ from estimax.results.table import Table, Tabular
 from estimax.simulate import simulation
 from estimax.simulate.seeds import Seed, as_generator, as_key
 from estimax.types import Data, Numbers
-from estimax.uncertainty import mixed, predictive
+from estimax.uncertainty import mixed, predictive, widening
 from estimax.uncertainty.derived import check_result, pooled, two_sided
 from estimax.uncertainty.intervals import Limits, central
 
 _MOST_NUMBERS = 2**25  # in the draws of a mixed fit's effects
+_BASES = {
+    "posterior": "the curvature of the posterior at its mode",
+    "sandwich": "the sandwich covariance, but still trust the model's distribution",
+    "reduced": "the covariance of the bias-reduced estimate",
+}
 
 
 class _Band(NamedTuple):
@@ -47,7 +59,8 @@ class Prediction(Tabular):
     """What to expect of new observations. Each part is worked out when it is first asked for.
 
     Attributes:
-        kind: `"plug-in"`, `"posterior"` or `"prior"`.
+        kind: `"plug-in"`, `"posterior"` or `"prior"`. From a fit, the means, densities and draws
+            are those at the estimate, and the intervals allow for its errors.
         level: That of every interval here.
     """
 
@@ -59,6 +72,7 @@ class Prediction(Tabular):
     _scored: Kept | None  # for the observed values, if the data hold any
     _count: int
     _key: jax.Array
+    _fit: Fit | None
 
     @property
     def _task(self) -> Task:
@@ -69,7 +83,7 @@ class Prediction(Tabular):
         """E[Y | X] for each row; NaN where it does not exist."""
         if self._cov is None or "_mean" in vars(self) or not self._has_exact_mean():
             return self._mean.value
-        return self._at_one(predictive.mean)
+        return self._by_rows(predictive.AtOne(predictive.mean))
 
     @property
     def stderr(self) -> np.ndarray:
@@ -78,13 +92,16 @@ class Prediction(Tabular):
 
     @property
     def mean_interval(self) -> Limits:
-        """For E[Y | X]. From a fit it is Wald's, on the log or logit scale if Y is bounded."""
+        """For E[Y | X]. From a fit it is Wald's, on the log or logit scale if Y is bounded, and
+        with Student's t where the fit's table uses it."""
         return self._mean.limits
 
     @cached_property
     def probabilities(self) -> np.ndarray:
         """P(Y = k | X) for a Bernoulli or categorical outcome, of shape (row, class)."""
-        return self._chances.value if self._cov is None else self._at_one(predictive.probabilities)
+        if self._cov is None:
+            return self._chances.value
+        return self._by_rows(predictive.AtOne(predictive.probabilities))
 
     @property
     def probability_interval(self) -> Limits:
@@ -100,27 +117,44 @@ class Prediction(Tabular):
     @cached_property
     def draws(self) -> Data:
         """New observations, of shape (draw, row, ...); a mapping if several columns are random."""
-        simulation.require_simulation(self._task.objective, "Drawing predictions")
-        key = jax.random.fold_in(self._key, 1)  # the prior's draws took the key itself
-        if self._cov is not None:
-            found = draw_data(self._task, key, self._count)
-        else:
-            order = as_generator(key).permutation(len(self._points))
-            points = self._points[np.resize(order, self._count)]
-            require_valid(self._task, self._points)
-            found = self._run(predictive.draws, points, key, purpose="often")
-        return next(iter(found.values())) if len(found) == 1 else nested(found)
+        return self._drawn(self._points, self._count)
 
     @cached_property
     def interval(self) -> Limits:
-        """For a new observation. A plug-in one leaves out the parameters' uncertainty."""
-        if self._cov is not None and self._task.model.observed is not None:
-            tails = np.array([1 - self.level, 1 + self.level]) / 2
-            with suppress(NotImplementedError, ImportError):
-                found = self._run(predictive.quantiles, self._points[0], tails, purpose="often")
-                if not np.isnan(found).any():
-                    return Limits(*found)
-        return central(self._one_column(), self.level, method="inverted_cdf")
+        """For a new observation, with the uncertainty of the parameters.
+
+        From a fit, each limit is `m -+ t * k * sqrt((q - m)**2 / z**2 + var(m))`, on the log or
+        logit scale if Y is bounded. Here `m` is the fitted median, `q` the plug-in limit and `z`
+        the normal quantile. Student's `t` has Satterthwaite's degrees of freedom for `q - m`, and
+        `k` undoes the bias of a fitted spread. For a normal linear regression this is exact.
+
+        Example:
+            >>> fit = ex.mle(ex.families.normal(), [4.0, 5.0, 5.0, 6.0, 7.0, 9.0])
+            >>> print(np.ravel(ex.predict(fit, n=1).interval).round(2))
+            [ 1.03 10.97]
+
+        References:
+            Satterthwaite (1946), Biometrics Bulletin 2, 110.
+        """
+        if (fit := self._fit) is None:
+            return self.plug_in_interval
+        if lacking := _lacking_errors(fit):
+            warn(lacking)
+        allowance = widening.Allowance.of(fit, self.level)
+        if found := self._exactly(lambda: self._by_rows(widening.exact, allowance)):
+            return found
+        marks = widening.simulated(self._drawn_at, _one_column(self.draws), fit, allowance)
+        found = self._run(widening.widened, self._points[0], *marks, allowance, purpose="often")
+        return Limits(*found)
+
+    @cached_property
+    def plug_in_interval(self) -> Limits:
+        """The quantiles of what `draws` samples. From a fit they take its estimate as known, so
+        they are too close together. Otherwise they are `interval`."""
+        tails = np.array([1 - self.level, 1 + self.level]) / 2
+        return self._exactly(
+            lambda: self._run(predictive.quantiles, self._points[0], tails, purpose="often")
+        ) or central(_one_column(self.draws), self.level, method="inverted_cdf")
 
     @cached_property
     def log_density(self) -> np.ndarray:
@@ -164,6 +198,9 @@ class Prediction(Tabular):
             if np.size(self.log_density) == rows:
                 parts["log density"] = np.ravel(self.log_density)
         note = f"Intervals are {percent}: first for the mean, then for a new observation."
+        if (fit := self._fit) is not None:
+            basis = _BASES.get(fit.cov_kind, "the errors of the estimates")
+            note += f" They allow for {basis}. {_lacking_errors(fit)}".rstrip()
         title = f"{self.kind.capitalize()} predictions"
         return Table(title, {"row": np.arange(rows)} | parts, [note * ("low" in parts)])
 
@@ -173,15 +210,47 @@ class Prediction(Tabular):
         return False
 
     def _run(
-        self, function: Callable[..., object], *args: ArrayLike, purpose: Purpose = "large"
+        self, function: Callable[..., object], *args: object, purpose: Purpose = "large"
     ) -> Any:
         task = self._task
         return jax.device_get(kernel_for(task.objective, function, purpose)(task.inputs(), *args))
 
-    def _one_column(self) -> np.ndarray:
-        if isinstance(self.draws, Mapping):
-            raise ModelError("This model simulates several columns. Summarise its draws yourself.")
-        return self.draws
+    def _by_rows(self, function: Callable[..., object], *args: object) -> Any:
+        """A function of the one point, for a block of rows at a time if they are many."""
+        if are_many(task := self._task):
+            return Blocks(task.objective, task.arrays).stacked(function, self._points[0], *args)
+        return self._run(function, self._points[0], *args, purpose="often")
+
+    def _exactly(self, limits: Callable[[], Numbers]) -> Limits | None:
+        """Limits that need the quantiles of one distribution, if there are those."""
+        if self._cov is not None and self._task.model.observed is not None:
+            with suppress(NotImplementedError, ImportError):
+                if not np.isnan(found := limits()).any():
+                    return Limits(*found)
+        return None
+
+    def _drawn(self, points: np.ndarray, count: int) -> Data:
+        simulation.require_simulation(self._task.objective, "Drawing predictions")
+        key = jax.random.fold_in(self._key, 1)  # the prior's draws took the key itself
+        if self._cov is not None:
+            found = draw_data(self._task.changed(points[0]), key, count)
+        else:
+            order = as_generator(key).permutation(len(points))
+            require_valid(self._task, points)
+            found = self._run(
+                predictive.draws, points[np.resize(order, count)], key, purpose="often"
+            )
+        return next(iter(found.values())) if len(found) == 1 else nested(found)
+
+    def _drawn_at(self, estimate: np.ndarray, count: int) -> np.ndarray:
+        """As `draws`, had the fit's estimate been another."""
+        return self._drawn(estimate[None], count)
+
+    @property
+    def _multiple(self) -> float:
+        """Of the standard error, in a band."""
+        fit = self._fit
+        return two_sided(self.level) if fit is None else widening.table_multiple(fit, self.level)
 
     def _has_exact_mean(self) -> bool:
         if self._task.model.observed is None:
@@ -194,7 +263,7 @@ class Prediction(Tabular):
     def _mean(self) -> _Band:
         if self._has_exact_mean():
             return self._band(predictive.mean)
-        mean = self._one_column().mean(axis=0)
+        mean = _one_column(self.draws).mean(axis=0)
         return _Band(mean, mean * np.nan, Limits(mean * np.nan, mean * np.nan))
 
     @cached_property
@@ -205,14 +274,10 @@ class Prediction(Tabular):
         if self._cov is None:
             found = self._run(predictive.AtEach(feature), self._points)
             return _Band(found.mean(axis=0), found.std(axis=0, ddof=1), central(found, self.level))
-        value, stderr, low, high = self._at_one(feature, self._cov, two_sided(self.level))
+        value, stderr, low, high = self._by_rows(
+            predictive.AtOne(feature), self._cov, self._multiple
+        )
         return _Band(value, stderr, Limits(low, high))
-
-    def _at_one(self, feature: predictive.Feature, *spread: ArrayLike) -> Any:
-        kernel, task = predictive.AtOne(feature), self._task
-        if are_many(task):
-            return Blocks(task.objective, task.arrays).stacked(kernel, self._points[0], *spread)
-        return self._run(kernel, self._points[0], *spread, purpose="often")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -220,15 +285,20 @@ class _OfMixedFit(Prediction):
     """Its points are draws of the effects. Means and probabilities are worked out without them."""
 
     _fit: Fit
+    _joint: Model
 
     def _band(self, feature: predictive.Feature) -> _Band:
         fitted, task = self._fit.task(), self._task
         kernel = kernel_for(
             fitted.objective, mixed.Band(task.objective, feature), for_one_pass(fitted)
         )
-        found = kernel(fitted.inputs(), task.inputs(), self._fit.cov, two_sided(self.level))
+        found = kernel(fitted.inputs(), task.inputs(), self._fit.cov, self._multiple)
         value, stderr, low, high = jax.device_get(found)
         return _Band(value, stderr, Limits(low, high))
+
+    def _drawn_at(self, estimate: np.ndarray, count: int) -> np.ndarray:
+        fitted = self._fit.task().changed(estimate)
+        return self._drawn(_with_effects(fitted, self._joint, count, self._key), count)
 
 
 @lenient
@@ -246,9 +316,10 @@ def predict(
     """The predictive distribution: its mean, class probabilities, intervals, density and draws.
 
     Args:
-        result: A fit gives the plug-in prediction at its estimate, with the effects of the groups
-            that it knows; those of new groups are averaged over. A posterior gives the likelihood
-            averaged over its draws. A model gives the same average over its prior.
+        result: A fit gives the prediction at its estimate, with intervals that allow for its
+            errors. It has the effects of the groups that it knows; those of new groups are
+            averaged over. A posterior gives the likelihood averaged over its draws. A model gives
+            the same average over its prior.
         data: New rows; by default those of the result. The observed column may be left out. If
             it is there, its values are scored in `log_density`.
         params: With a model, predict at these known values instead of over the prior.
@@ -293,10 +364,8 @@ def predict(
     fit = result if isinstance(result, Fit) and _has_effects(model) else None
     if fit is not None:
         assert model.inner is not None
-        model, fitted = model.inner if data is None else model.inner.widened(data), fit.task()
-        most = min(count, max(_MOST_NUMBERS // model.entries.size, 100))
-        kernel = kernel_for(fitted.objective, mixed.Points(model, most), for_one_pass(fitted))
-        points, cov = np.asarray(kernel(fitted.inputs(), jax.random.fold_in(key, 2))), None
+        model = model.inner if data is None else model.inner.widened(data)
+        points, cov = _with_effects(fit.task(), model, count, key), None
 
     def bound_to(chosen: Model) -> tuple[Task, bool]:
         if isinstance(result, Model):
@@ -324,7 +393,30 @@ def predict(
             whole = bound_to(model)[0]
             scored = Kept(whole, np.inf) if whole.objective.term_shape else rows
     parts = kind, level, rows, points, cov, scored if seen else None, count, key
-    return Prediction(*parts) if fit is None else _OfMixedFit(*parts, fit)
+    if fit is not None:
+        return _OfMixedFit(*parts, fit, model)
+    return Prediction(*parts, result if isinstance(result, Fit) else None)
+
+
+def _with_effects(fitted: Task, joint: Model, count: int, key: jax.Array) -> np.ndarray:
+    """Points of the `joint` model: the task's own values, with draws of the effects."""
+    most = min(count, max(_MOST_NUMBERS // joint.entries.size, 100))
+    kernel = kernel_for(fitted.objective, mixed.Points(joint, most), for_one_pass(fitted))
+    return np.asarray(kernel(fitted.inputs(), jax.random.fold_in(key, 2)))
+
+
+def _one_column(draws: Data) -> np.ndarray:
+    if isinstance(draws, Mapping):
+        raise ModelError("This model simulates several columns. Summarise its draws yourself.")
+    return draws
+
+
+def _lacking_errors(fit: Fit) -> str:
+    names = [name for name, error in zip(fit.names, fit.errors, strict=True) if np.isnan(error)]
+    return bool(names) * (
+        f"The interval for a new observation takes {listed(names)} as known, for lack of standard "
+        "errors, so it may be too narrow. A prediction from ex.sample needs none."
+    )
 
 
 def _has_effects(model: Model) -> bool:
