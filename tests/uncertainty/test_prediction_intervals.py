@@ -22,7 +22,7 @@ NEW = {"x": np.array([0.5, 1, 30])}
 
 
 def exact(new=NEW, level=0.95, obs=True):
-    return smf.ols("y ~ x", DATA).fit().get_prediction(new).conf_int(obs, 1 - level).T
+    return smf.ols("y ~ x", DATA).fit().get_prediction(pd.DataFrame(new)).conf_int(obs, 1 - level).T
 
 
 @pytest.mark.parametrize("level", [0.5, 0.95, 0.999])
@@ -122,3 +122,9 @@ def test_it_says_what_it_rests_on():
     close(
         high, stats.norm(fit.params.a + fit.params.b * NEW["x"], fit.params.s * errors).isf(0.025)
     )
+
+
+def test_a_truncation_far_away_changes_nothing():
+    y = DATA.y.to_numpy()
+    found = ex.predict(ex.mle(families.truncated(families.normal(), low=-1e8), y), n=1).interval
+    close(np.ravel(found), stats.t(6, y.mean(), DATA.y.std() * np.sqrt(8 / 7)).interval(0.95), 1e-4)

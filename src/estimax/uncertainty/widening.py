@@ -31,7 +31,7 @@ from estimax.uncertainty import predictive
 from estimax.uncertainty.derived import two_sided
 from estimax.uncertainty.intervals import central
 
-_DEGREE = 12  # of a polynomial in 1 / freedom, which then gives Student's t to about 7 digits
+_DEGREE = 18  # of a polynomial in 1 / freedom, which then gives Student's t to about 7 digits
 _FEWEST = 5  # values that a spread is taken to rest on. Student's tails overstate a greater doubt
 _STEP = 0.2  # of a difference between simulations, in standard errors
 _MOST_DRAWN = 2**22  # numbers in all those simulations together,
@@ -276,4 +276,10 @@ def _smooth_quantiles(found: dist.Distribution, tails: Numbers) -> Array:
         values = inner.scale * quantile(dist.Exponential(ones), levels) ** (1 / inner.concentration)
     else:
         values = quantile(found, levels)
+        if not type(inner).icdf.__module__.startswith("numpyro."):
+            # A quantile that is found by bisection has no slope. This step of Newton's has no
+            # length, but supplies whatever slope is missing.
+            chance = jax.vmap(inner.cdf)(values)
+            density = lax.stop_gradient(jnp.exp(jax.vmap(inner.log_prob)(values)))
+            values -= (chance - lax.stop_gradient(chance)) / density
     return jnp.broadcast_to(values, (len(levels), *found.shape()))
