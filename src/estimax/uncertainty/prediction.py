@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -225,7 +226,7 @@ class Prediction(Tabular):
         """Limits that need the quantiles of one distribution, if there are those."""
         if self._cov is not None and self._task.model.observed is not None:
             with suppress(NotImplementedError, ImportError):
-                if not np.isnan(found := limits()).any():
+                if not np.isnan(found := np.asarray(limits())).any():
                     return Limits(*found)
         return None
 
@@ -412,7 +413,7 @@ def _one_column(draws: Data) -> np.ndarray:
 
 
 def _lacking_errors(fit: Fit) -> str:
-    names = [name for name, error in zip(fit.names, fit.errors, strict=True) if np.isnan(error)]
+    names = list(compress(fit.names, np.isnan(np.asarray(fit.errors))))
     return bool(names) * (
         f"The interval for a new observation takes {listed(names)} as known, for lack of standard "
         "errors, so it may be too narrow. A prediction from ex.sample needs none."
