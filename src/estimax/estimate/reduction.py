@@ -60,7 +60,7 @@ def check(task: Task) -> None:
 
 def reduced(task: Task, fit: Fit, seed: Seed) -> Fit:
     """A member that is not OK afterwards keeps its maximum likelihood estimate."""
-    optimum, how = fit.optimum, "nothing, as every parameter is fixed"
+    optimum, adjuster, how = fit.optimum, None, "nothing, as every parameter is fixed"
     if task.objective.space.size:
         optimum = optimum._replace(cov=fit.cov)  # which L-BFGS leaves until it is asked for
         before = Optimum(*(np.array(a if task.count else a[None]) for a in optimum))
@@ -74,7 +74,7 @@ def reduced(task: Task, fit: Fit, seed: Seed) -> Fit:
     return replace(
         fit,
         optimum=optimum,
-        metadata=replace(fit.metadata, notes=notes),
+        metadata=replace(fit.metadata, notes=notes, has_reduced_errors=adjuster is not None),
         cov_kind="sandwich" if fit.cov_kind == "sandwich" else "reduced",
         source=Source.of(task),
     )

@@ -36,6 +36,7 @@ class Metadata:
     values_per_row: float = 1.0
     has_dispersion: bool = False
     has_effects: bool = False
+    has_reduced_errors: bool = False  # whether they are taken at a bias-reduced estimate
 
     @classmethod
     def of(cls, task: Task, *notes: str) -> Metadata:

@@ -221,7 +221,7 @@ class Fit(Tabular):
             quick = self._quick(errors)
             own = {"estimate": estimate, "stderr": errors, "low": quick.low, "high": quick.high}
             table = frame({"parameter": self.names} | own | self._tests(quick, "statistic"))
-            table.attrs["intervals"] = quick.note
+            table.attrs["intervals"] = quick.note(self._remedy)
             return table
         statuses = np.array([status.name for status in Status], object)
         columns = {"log_likelihood": self.log_likelihood, "n_obs": self.n_obs}
@@ -242,6 +242,7 @@ class Fit(Tabular):
         is_mle = self.metadata.target == "likelihood"
         what = "Maximum likelihood" if is_mle else "Maximum a posteriori"
         what = "Restricted maximum likelihood" if self.metadata.restricted else what
+        what = "Bias-reduced" if self.cov_kind == "reduced" else what
         if self._traced:
             return Table(f"{what} fit, being traced", {"parameter": self.names})
         estimate = np.asarray(self.optimum.estimate)
@@ -267,9 +268,18 @@ class Fit(Tabular):
         )
         modes = ", ".join(f"{mode.optimum.value:.4f}" for mode in self.modes[:6])
         modes = f"The starts found {len(self.modes)} modes, at {modes}." * (len(self.modes) > 1)
-        notes = [scores, f"{basis} {quick.note}" if shown else basis, modes, self.message]
+        notes = [
+            scores,
+            f"{basis} {quick.note(self._remedy)}" if shown else basis,
+            modes,
+            self.message,
+        ]
         title = f"{what} fit to {self.n_obs:,} observation{'s' * (self.n_obs != 1)}"
         return Table(title, columns, notes, digits_for(estimate, errors))
+
+    @property
+    def _remedy(self) -> str:
+        return "ex.bootstrap" if self.cov_kind == "reduced" else "ex.interval"
 
     def _quick(self, errors: np.ndarray) -> Quick:
         own = np.asarray(self.freedom()) if self.cov_kind == "sandwich" else None

@@ -60,15 +60,14 @@ class Quick(NamedTuple):
         is_shown = self.is_sandwich and is_finite.any()
         return {"df": np.where(is_finite, self.freedom, np.nan)} if is_shown else {}
 
-    @property
-    def note(self) -> str:
+    def note(self, remedy: str) -> str:
         note = "Intervals are Wald's, on the log or logit scale of any range."
         note += f" {student_note(self.freedom, self.stretch, self.is_sandwich)}".rstrip()
         if not self.is_rough or self.own_freedom:
             return note
         if self.is_sandwich:
             return f"{note} They make no allowance for the size of the sample."
-        return f"{note} They may be far from 95% here: use ex.interval."
+        return f"{note} They may be far from 95% here: use {remedy}."
 
 
 def student(
@@ -81,7 +80,8 @@ def student(
     if not (metadata.has_dispersion and used > 0):
         return np.inf, 1.0
     freedom = max(count - used, 1)
-    return freedom, 1.0 if metadata.restricted else np.sqrt(max(count, 1) / freedom)
+    is_unbiased = metadata.restricted or metadata.has_reduced_errors
+    return freedom, 1.0 if is_unbiased else np.sqrt(max(count, 1) / freedom)
 
 
 def student_note(freedom: np.ndarray, stretch: float, is_sandwich: bool) -> str:

@@ -2,7 +2,9 @@
 
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
+from scipy import special
 
 from estimax.environment import is_traced, lenient
 from estimax.errors import check_choice, check_level, warn
@@ -74,7 +76,7 @@ def interval(
         ...                 observed=True)
         >>> low, high = ex.interval(ex.mle(coin, [1, 1, 0, 1, 1, 1, 0, 1, 1, 0]), "theta")
         >>> print(f"{low:.3f} {high:.3f}")
-        0.393 0.915
+        0.389 0.911
 
     References:
         Skovgaard (1996), Bernoulli 2, 145. Severini (1999), Biometrika 86, 235.
@@ -111,9 +113,26 @@ def fit_limits(
         asked = fit, fit.task(model, data), wanted, two_sided(level)
         return modified.limits(*asked) if method == "rstar" else (*profiles.limits(*asked), "")
     local = linearised(fit, wanted)
-    half = two_sided(level) * local.errors()
+    half = _multiple(fit, wanted, local.jacobian, level) * local.errors()
     trouble = "" if is_traced() else missing_errors(fit, half, wanted)
     return local.values - half, local.values + half, trouble, ""
+
+
+def _multiple(
+    fit: Fit, wanted: Quantity, jacobian: Numbers | None, level: float
+) -> Numbers | float:
+    """How many errors a Wald interval reaches: by Student's t for a bias-reduced sandwich."""
+    if fit.leverages is None:
+        return two_sided(level)
+    freedom = fit.freedom()[..., wanted.places] if jacobian is None else fit.freedom(jacobian)
+    if not is_traced():
+        return special.stdtrit(freedom, (1 + level) / 2)
+    return jax.pure_callback(
+        lambda freedom: special.stdtrit(freedom, (1 + level) / 2).astype(freedom.dtype),
+        jax.ShapeDtypeStruct(freedom.shape, freedom.dtype),
+        jax.lax.stop_gradient(freedom),
+        vmap_method="expand_dims",
+    )
 
 
 def central(draws: np.ndarray, level: float, axis: int = 0, method: _Method = "linear") -> Limits:

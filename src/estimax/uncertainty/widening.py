@@ -21,7 +21,7 @@ from scipy import special
 from estimax.model.distributions import unwrapped
 from estimax.model.objective import Inputs, Objective
 from estimax.results.fit import Fit
-from estimax.results.quick import Quick
+from estimax.results.quick import student as in_table
 from estimax.simulate import simulation
 from estimax.simulate.quantiles import quantile
 from estimax.solve.derivatives import slopes
@@ -56,7 +56,7 @@ class Allowance(NamedTuple):
         )
         count = fit.n_obs * fit.metadata.values_per_row
         # Whether there is a spread to correct shows in each row, so ask as if there were.
-        stretch = _quick(fit, has_dispersion=True).stretch
+        stretch = in_table(replace(fit.metadata, has_dispersion=True), fit.n_obs, None)[1]
         used = 0.0 if fit.cov_kind == "reduced" else count * (1 - stretch**-2)
         powers = student.convert(kind=Polynomial).coef[::-1]
         return cls(tails, _axes(np.asarray(fit.cov)), multiple, powers, used, count)
@@ -64,13 +64,9 @@ class Allowance(NamedTuple):
 
 def table_multiple(fit: Fit, level: float) -> float:
     """How many standard errors an interval reaches to each side, as in the fit's table."""
-    quick = _quick(fit)
-    return special.stdtrit(quick.freedom.min(), (1 + level) / 2) * quick.stretch
-
-
-def _quick(fit: Fit, **changes: bool) -> Quick:
-    metadata = replace(fit.metadata, **changes)  # type: ignore[arg-type]
-    return Quick.of(metadata, np.asarray(fit.optimum.estimate), np.asarray(fit.errors), fit.n_obs)
+    own = np.asarray(fit.freedom()) if fit.cov_kind == "sandwich" else None
+    freedom, stretch = in_table(fit.metadata, fit.n_obs, own)
+    return special.stdtrit(np.nanmin(freedom), (1 + level) / 2) * stretch
 
 
 def _axes(cov: np.ndarray) -> np.ndarray:
