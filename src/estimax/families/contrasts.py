@@ -89,7 +89,7 @@ def contrast(
     own = np.asarray(fit.freedom(rows)) if is_sandwich else None
     freedom, stretch = student(fit.metadata, fit.n_obs, own)
     df = np.broadcast_to(freedom, estimate.shape).astype(float)
-    stderr = stretch * Linearised(estimate, rows, np.asarray(fit.cov)).errors()
+    stderr = stretch * np.asarray(Linearised(estimate, rows, np.asarray(fit.cov)).errors())
     half = special.stdtrit(df, (1 + level) / 2) * stderr
     statistic = estimate / np.where(stderr > 0, stderr, np.nan)  # a fixed value is not tested
     notes = [f"Intervals are Wald's, at {100 * level:g}%.", student_note(df, 1.0, is_sandwich)]

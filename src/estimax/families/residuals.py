@@ -69,7 +69,7 @@ def residuals(
         return found
     if not fit.ok:
         warn(fit.message)
-    elif np.isnan(found).any():
+    elif np.isnan(np.asarray(found)).any():
         warn("Some residuals are NaN, since the fitted distribution lacks a mean or a variance.")
     return found
 

@@ -46,7 +46,7 @@ class Allowance(NamedTuple):
     multiple: float  # the normal quantile
     student: np.ndarray  # the coefficients of log(t / multiple), as a polynomial in 1 / freedom
     used: float  # the degrees of freedom that fitting took from a spread
-    count: float  # of observed values
+    observed: float  # how many values
 
     @classmethod
     def of(cls, fit: Fit, level: float) -> Allowance:
@@ -96,7 +96,7 @@ def exact(
 
     values = marks(point := off_round_numbers(point))
     if fitted.is_discrete:
-        low, high = quantile(fitted, allowance.tails[::2])
+        low, high = quantile(fitted, jnp.asarray(allowance.tails[::2]))
         values = jnp.stack([low, values[0], high])
     moves = _moves(marks, point, allowance.axes)
     return widened(objective, inputs, point, values, moves, allowance)
@@ -117,7 +117,7 @@ def simulated(
 
     def limits(draws: np.ndarray) -> np.ndarray:
         low, high = central(draws, level, method="inverted_cdf")
-        return np.stack([low, (np.mean if is_count else np.median)(draws, axis=0), high])
+        return np.stack([low, draws.mean(0) if is_count else np.median(draws, axis=0), high])
 
     def marks(point: np.ndarray) -> np.ndarray:
         draws = draw(point, count)
@@ -194,8 +194,8 @@ def _limits(values: Array, band: Array, doubt: Array, allowance: Allowance) -> A
     A normal sample of `size` values would know its spread as well. That is too small by the share
     of them that went into fitting, and has the rest as its degrees of freedom.
     """
-    size = jnp.maximum(1 / (2 * doubt), jnp.minimum(_FEWEST, allowance.count))
-    left = 1 - allowance.used / jnp.maximum(size, allowance.count)
+    size = jnp.maximum(1 / (2 * doubt), jnp.minimum(_FEWEST, allowance.observed))
+    left = 1 - allowance.used / jnp.maximum(size, allowance.observed)
     student = jnp.exp(jnp.polyval(allowance.student, 1 / jnp.maximum(size * left, 1)))
     further = 1 + allowance.multiple**2 * (doubt - 1 / (2 * size))  # for what `size` leaves out
     reach = student * jnp.sqrt((further * (values[::2] - values[1]) ** 2 + band**2) / left)
