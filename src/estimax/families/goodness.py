@@ -82,7 +82,7 @@ def goodness_of_fit(
     count, key = check_count("replications", replications), as_key(seed)
     if not has_maximum(fit.optimum.reason):
         raise ModelError(f"{_PURPOSE} needs a maximum. This fit is {fit.message}")
-    is_binary, least, size = map(float, map_members(task, _outline))
+    is_binary, least, size = np.array(map_members(task, _outline), float)
     usual = "hosmer-lemeshow" if is_binary else "anderson-darling" if np.isnan(least) else "pearson"
     check_choice("statistic", statistic := statistic or usual, _STATISTICS)
     if is_binary and statistic != usual:

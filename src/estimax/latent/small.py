@@ -42,7 +42,7 @@ class Inverse(NamedTuple):
         return cls(matrices, lower := root(matrices)), _log_det(lower)
 
     def full(self) -> Array:
-        return self.values if self.lower is None else inverted(self.values)[0]
+        return self.values if self.lower is None else _from_root(self.values, self.lower)
 
     def spread(self, v: Array | None, noise: Array | None) -> Array:
         """Itself times `v`, plus a root of itself times `noise`. None stands for zeros."""
@@ -59,14 +59,22 @@ def _log_det(lower: Array) -> Array:
 
 
 @jax.custom_jvp
+def _from_root(matrices: Array, lower: Array) -> Array:
+    """Their inverses. Differentiating through the factor would cost several times as much."""
+    eye = jnp.broadcast_to(jnp.eye(lower.shape[-1]), lower.shape)
+    half = solve_triangular(lower, eye, lower=True)
+    return half.mT @ half
+
+
+_from_root.defjvps(lambda change, inverse, *_: -inverse @ change @ inverse, None)
+
+
+@jax.custom_jvp
 def inverted(matrices: Array) -> tuple[Array, Array]:
     """The inverses, and the sum of the log-determinants; NaN unless all are positive definite."""
     size = matrices.shape[-1]
     if size > _MOST_UNROLLED:
-        lower = root(matrices)
-        eye = jnp.broadcast_to(jnp.eye(size), lower.shape)
-        half = solve_triangular(lower, eye, lower=True)
-        return half.mT @ half, _log_det(lower)
+        return _from_root(matrices, lower := root(matrices)), _log_det(lower)
     log_det = jnp.zeros(())
     for k, is_own in enumerate(np.eye(size, dtype=bool)):  # Gauss-Jordan's sweeps
         pivot = matrices[..., k, k, None]

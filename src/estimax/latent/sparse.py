@@ -25,6 +25,7 @@ class _Step(NamedTuple):
     own: Numbers  # among the pivots
     cross: Numbers  # between neighbours and pivots
     outer: Numbers  # among the neighbours
+    lower: Numbers  # the lower triangle of that
 
 
 class _Eliminated(NamedTuple):
@@ -95,7 +96,7 @@ class Sparse:
             cross = _take(entries, step.cross)
             weights = product(cross, inverse.full())
             lower = (slice(None), *np.tril_indices(cross.shape[1]))
-            entries = _add(entries, step.outer[lower], -product(weights, cross.mT)[lower])
+            entries = _add(entries, step.lower, -product(weights, cross.mT)[lower])
             return entries, (log_det, _Eliminated(inverse, weights))
 
         found = self._sweep(eliminate, entries, [None] * len(self._stages))[1]
@@ -155,7 +156,8 @@ class Sparse:
         sides = (pivots, pivots), (neighbours, pivots), (neighbours, neighbours)
         own, cross, outer = (self._places(*_crossed(*each)) for each in sides)
         own[np.eye(pivots.shape[-1], dtype=bool) & (own == _ZERO)] = _ONE
-        return _Step(_indices(pivots), _indices(neighbours), own, cross, outer)
+        lower = np.ascontiguousarray(outer[..., *np.tril_indices(outer.shape[-1])])
+        return _Step(_indices(pivots), _indices(neighbours), own, cross, outer, lower)
 
     def _key(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return np.maximum(rows, columns).astype(int) * (self.size + 1) + np.minimum(rows, columns)

@@ -268,12 +268,8 @@ class Fit(Tabular):
         )
         modes = ", ".join(f"{mode.optimum.value:.4f}" for mode in self.modes[:6])
         modes = f"The starts found {len(self.modes)} modes, at {modes}." * (len(self.modes) > 1)
-        notes = [
-            scores,
-            f"{basis} {quick.note(self._remedy)}" if shown else basis,
-            modes,
-            self.message,
-        ]
+        basis = f"{basis} {quick.note(self._remedy)}" if shown else basis
+        notes = [scores, basis, modes, self.message]
         title = f"{what} fit to {self.n_obs:,} observation{'s' * (self.n_obs != 1)}"
         return Table(title, columns, notes, digits_for(estimate, errors))
 

@@ -118,12 +118,10 @@ def fit_limits(
     return local.values - half, local.values + half, trouble, ""
 
 
-def _multiple(
-    fit: Fit, wanted: Quantity, jacobian: Numbers | None, level: float
-) -> Numbers | float:
+def _multiple(fit: Fit, wanted: Quantity, jacobian: Numbers | None, level: float) -> Numbers:
     """How many errors a Wald interval reaches: by Student's t for a bias-reduced sandwich."""
     if fit.leverages is None:
-        return two_sided(level)
+        return np.asarray(two_sided(level))
     freedom = fit.freedom()[..., wanted.places] if jacobian is None else fit.freedom(jacobian)
     if not is_traced():
         return special.stdtrit(freedom, (1 + level) / 2)
