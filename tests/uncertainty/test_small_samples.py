@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -94,6 +95,33 @@ def test_a_few_events_in_a_large_sample_are_still_corrected():
     means = 1000 * np.array(found)
     r = np.sign(3 - means) * np.sqrt(2 * (3 * np.log(3 / means) - 3 + means))
     close(r + np.log(np.sqrt(3) * np.log(3 / means) / r) / r, [1.96, -1.96], 0.015)
+
+
+def test_extreme_units():
+    for unit in 1e-19, 1e16:
+        fit = ex.mle(NORMAL, unit * Y, init={"mu": unit, "s": unit})
+        near(np.array(ex.interval(fit, "mu")) / unit, STUDENT)
+
+
+@pytest.mark.slow
+def test_modes_far_apart():
+    counts = [54, 47, 41, 41, 38, 37, 42, 60, 40]
+    fit = ex.mle(families.zero_inflated(families.poisson()), counts + [0] * 11)
+    low, high = ex.interval(fit)
+    near([low.zero, high.zero], stats.beta.ppf([0.025, 0.975], 11.5, 9.5), 0.02)
+    near([low.rate, high.rate], stats.gamma.ppf([0.025, 0.975], sum(counts) + 0.5) / 9)
+
+
+@pytest.mark.slow
+def test_too_few_rows_to_show_the_covariances_keep_the_profile():
+    def doses(p, d):
+        return d.y * (p.a + p.b * d.x) - 20 * jnp.logaddexp(0, p.a + p.b * d.x)
+
+    model = ex.Model(doses, {"a": ex.Real(), "b": ex.Real()})
+    fit = ex.mle(model, {"x": np.linspace(-1, 1, 4), "y": [5, 11, 14, 17]})
+    found = ex.interval(fit, "a")
+    assert found == ex.interval(fit, "a", method="profile") and found.message
+    assert ex.lr_test(fit, {"a": 0.6}).method == "chi2"
 
 
 def test_tests_of_coefficients_are_those_of_t_and_f():

@@ -28,6 +28,7 @@ from estimax.uncertainty.nodes import NODES, rough_rule
 type Form = Literal["nodes", "draws", "search", "rows"]
 
 _DRAWS = 100  # data sets, beyond one for each parameter
+_FEWEST_ROWS = 3  # for each parameter, for the observed ones to show the covariances
 _MOST_DRIFT = 0.005  # a true density's squared mean score over its variance, as rough sums give it
 # The ranges that a bare density's outcome may have: low, high, whether it is discrete, and whether
 # a factor of 1 / y! or 1 / y was left out, as is usual for counts and after taking logarithms.
@@ -75,15 +76,15 @@ def touching(objective: Objective, inputs: Inputs, top: Array) -> Touching:
     samples = {"nodes": _at_nodes, "draws": _drawn, "search": _searched, "rows": _observed}
     terms, masses, is_modelled = samples[form(objective) or "rows"](objective, inputs, top)
     heights, scores = objective.repaired(lambda x: (terms(x), slopes(terms, x)))(top)
-    weights = jnp.ones(heights.shape[1:])
-    if objective.signature.weights:
-        weights = (weights.T * objective.weights(inputs)).T
+    weights = _weights(objective, inputs, heights.shape[1:])
     is_used = weights > 0
     scores = jnp.where(is_used, scores, 0)
     scores -= is_modelled * jnp.sum(masses * scores, axis=1, keepdims=True)
     weighted = jnp.where(is_used, scores * weights * masses, 0)
     weighted, scores = (each.reshape(len(top), -1) for each in (weighted, scores))
     projection = invert(information := weighted @ scores.T) @ weighted
+    is_enough = is_modelled | (jnp.sum(weights) >= _FEWEST_ROWS * len(top))
+    projection = jnp.where(is_enough, projection, np.nan)
 
     def canonical(x: Array) -> Array:
         return projection @ jnp.where(is_used, terms(x) - heights, 0).ravel()
@@ -160,14 +161,42 @@ def _at_nodes(objective: Objective, inputs: Inputs, top: Array) -> _Sample:
     else:
         fitted = objective.evaluate(objective.at(top, inputs), inputs)
         nodes, masses = rule(seen, *ends(fitted), fitted.is_discrete)
-    return _Sample(lambda x: log_f(x, nodes), masses)
+    weights = _weights(objective, inputs, seen.shape)
+    is_whole = _is_whole(slopes(lambda x: log_f(x, nodes), top), masses, weights)
+    return _nodes_or_rows(log_f, nodes, masses, is_whole, seen)
+
+
+def _weights(objective: Objective, inputs: Inputs, shape: tuple[int, ...]) -> Array:
+    ones = jnp.ones(shape)
+    return (ones.T * objective.weights(inputs)).T if objective.signature.weights else ones
+
+
+def _is_whole(scores: Array, masses: Array, weights: Array) -> Array:
+    """Whether nodes cover a density, as a mean score of zero shows. They may miss a far mode."""
+    means, squares = (jnp.sum(masses * each, axis=1) for each in (scores, scores**2))
+    drifts, sizes = (
+        jnp.where(weights > 0, weights[None] * each, 0).reshape(len(scores), -1).sum(axis=1)
+        for each in (means**2, squares)
+    )
+    return jnp.all(drifts < _MOST_DRIFT * sizes)
+
+
+def _nodes_or_rows(
+    log_f: Callable[[Array, Array], Array],
+    nodes: Array,
+    masses: Array,
+    is_whole: Array,
+    seen: Array,
+) -> _Sample:
+    nodes, masses = jnp.where(is_whole, nodes, seen), jnp.where(is_whole, masses, 1 / NODES)
+    return _Sample(lambda x: log_f(x, nodes), masses, is_whole)
 
 
 def _searched(objective: Objective, inputs: Inputs, top: Array) -> _Sample:
     """Looks for a column and a range over which each term is a density, but for a constant.
 
-    That shows by a mean score of zero. Beside covariates the observed rows alone do much worse, as
-    each has a mean log-density of its own; but they serve if nothing is found.
+    Beside covariates the observed rows alone do much worse, as each has a mean log-density of its
+    own; but they serve if nothing is found.
     """
     names = _candidates(objective)
     columns = jnp.stack([inputs[name] for name in names])
@@ -194,10 +223,7 @@ def _searched(objective: Objective, inputs: Inputs, top: Array) -> _Sample:
             return log_f(top, column, y) - jnp.where(is_short, left_out, 0)
 
         nodes, masses = rough_rule(whole, columns[column], low, high, is_discrete)
-        scores = slopes(lambda x: log_f(x, column, nodes), top)
-        means, squares = (jnp.sum(masses * each, axis=1) for each in (scores, scores**2))
-        drifts, sizes = (jnp.where(weights > 0, each, 0) @ weights for each in (means**2, squares))
-        is_found = jnp.all(drifts < _MOST_DRIFT * sizes)
+        is_found = _is_whole(slopes(lambda x: log_f(x, column, nodes), top), masses, weights)
         return _Attempt(last.tries + 1, is_found, column, nodes, masses)
 
     zero, blank = jnp.zeros((), int), jnp.zeros((NODES, len(weights)))
@@ -206,6 +232,6 @@ def _searched(objective: Objective, inputs: Inputs, top: Array) -> _Sample:
         attempt,
         _Attempt(zero, zero > 0, zero, blank, blank),
     )
-    nodes = jnp.where(is_found, nodes, columns[column])
-    masses = jnp.where(is_found, masses, 1 / NODES)
-    return _Sample(lambda x: log_f(x, column, nodes), masses, is_found)
+    return _nodes_or_rows(
+        lambda x, y: log_f(x, column, y), nodes, masses, is_found, columns[column]
+    )

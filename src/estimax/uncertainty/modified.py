@@ -19,7 +19,7 @@ _AMPLE = 100  # values for each parameter. With fewer, the correction is always 
 # interval, times the number of parameters, is under this.
 _NEGLIGIBLE = 0.25
 NEEDLESS = "the sample is large enough for the correction not to matter"
-IRREGULAR = "a maximum along the profile is on a bound or is not regular"
+IRREGULAR = "the correction breaks down there, as it does at a bound or with too few rows"
 
 
 def obstacle(fit: Fit, task: Task) -> str:
@@ -65,8 +65,9 @@ def limits(
         is_plain = is_sound & is_needless(fit, np.where(sides.errors == 0, 0, gap))
     is_modified = is_sound & ~is_plain
     if is_modified.any():
-        found = _walked(sides, root * is_modified)
+        found = _walked(fit, sides, root * is_modified)
         is_modified &= (found.outcome != walk.FAILED) & ~np.isnan(found.distance)
+        is_modified &= ~(found.distance + _turned(found.distance, fit) < 0)  # ends that cross
         end = _merged(is_modified, found, end)
     if (is_left := ~is_modified & ~is_large).any():
         end = _merged(is_left, sides.walk(root * is_left), end)
@@ -76,18 +77,21 @@ def limits(
     return *sides.limits(end), " ".join(notes)
 
 
-def _walked(sides: Sides, root: np.ndarray) -> End[np.ndarray]:
+def _walked(fit: Fit, sides: Sides, root: np.ndarray) -> End[np.ndarray]:
     """A large bias can put both ends on one side of the estimate, so one walk must turn round."""
     end = sides.walk(root, modified=True)
     if not (is_behind := (end.outcome == walk.CROSSED) & (end.goal < -LEAST_ROOT)).any():
         return end
 
-    def turned(array: np.ndarray) -> np.ndarray:
-        return np.roll(array, root.shape[-1] // 2, axis=root.ndim - 1)
-
-    back = jax.tree.map(turned, sides.walk(turned(-root * is_behind), modified=True))
+    back = sides.walk(_turned(-root * is_behind, fit), modified=True)
+    back = jax.tree.map(lambda array: _turned(array, fit), back)
     distance = np.where(back.outcome == walk.CROSSED, -back.distance, np.nan)
     return _merged(is_behind, back._replace(distance=distance, goal=end.goal), end)
+
+
+def _turned(array: np.ndarray, fit: Fit) -> np.ndarray:
+    """For each ray, what belongs to the opposite one."""
+    return np.roll(array, array.shape[fit.batched] // 2, axis=int(fit.batched))
 
 
 def _merged(rays: np.ndarray, new: End[np.ndarray], old: End[np.ndarray] | None) -> End[np.ndarray]:

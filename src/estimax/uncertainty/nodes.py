@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 NODES = 11
 _SPACING = 0.45  # in standard deviations, at the centre
 _ROUNDS = 5  # of centring and scaling the nodes
-_DISTANCES = 30.0 ** np.arange(-9, 10)
+_DISTANCES = 30.0 ** np.arange(-9, 7)
 _NEGLIGIBLE = 1e-10
 
 
@@ -52,8 +52,11 @@ def rough_rule(
     odds = jnp.where(below, seen - low, 1) / jnp.where(above, high - seen, 1)
     centre = jnp.where(below | above, jnp.nan_to_num(jnp.log(odds), posinf=0, neginf=0), seen)
     # The first spread is the least distance at which the density changes markedly.
-    near = heights(centre + np.r_[0, _DISTANCES].reshape(-1, *steps.shape[1:]))[1]
-    spread = jnp.asarray(_DISTANCES)[jnp.argmax(~(jnp.abs(near[1:] - near[0]) < 0.3), axis=0)]
+    unit = jnp.where(seen == 0, jnp.max(jnp.abs(seen)), jnp.abs(seen))
+    unit = jnp.where(below | above | (unit == 0), 1, unit)
+    near = heights(centre + unit * np.r_[0, _DISTANCES].reshape(-1, *steps.shape[1:]))[1]
+    is_marked = ~(jnp.abs(near[1:] - near[0]) < 0.3)
+    spread = unit * jnp.asarray(_DISTANCES)[jnp.argmax(is_marked, axis=0)]
     spread = jnp.where(is_discrete, jnp.sqrt(1 + jnp.abs(seen)), spread)
     blank = jnp.zeros((NODES, *seen.shape))
     *_, y, masses = lax.fori_loop(0, _ROUNDS, refined, (centre, spread, blank, blank))

@@ -26,6 +26,7 @@ _STIFF = 1e4  # holds the constraints, relative to their own precision
 _PINNED = 1e3  # a logarithm with this variance has run to its bound
 _LEAST_PRECISION, _MOST_PRECISION = 0.05, 4.0  # beyond these, the expansion has broken down
 _LEAST_SLOPE = 0.5
+_LEAST_BOUND = 0.25  # on a shift: a single event in any number of rows makes one of 1/6
 
 
 class Point(NamedTuple):
@@ -64,6 +65,10 @@ def measurer(
     phi, expected, is_modelled = touching(objective, inputs, top)
     peak = evaluate(top)
     cov, log_information = _inverse(peak.curvature)
+    # Each parameter shifts r by about one over the root of the number of rows that inform it. Far
+    # more is the expansion breaking down, or else the noise of the observed rows.
+    noisy = _LEAST_BOUND + len(top) / jnp.sqrt(objective.n_obs(inputs))
+    most = jnp.where(is_modelled, 1 + len(top), noisy)
 
     def measure(held: Callable[[Array], Array], x: Array) -> Point:
         here, normals = evaluate(x), slopes(held, x)
@@ -93,7 +98,7 @@ def measurer(
 
         shift = (log_u - jnp.log(root)) / root
         is_free = jnp.all(~objective.space.ends.logarithmic | (jnp.diag(given) < _PINNED))
-        is_regular = is_free & jnp.isfinite(shift)
+        is_regular = is_free & (jnp.abs(shift) < most)
         root, shift = jnp.where(is_regular, jnp.stack([root, shift]), np.nan)
         return Point(root, shift, jnp.asarray(is_modelled))
 

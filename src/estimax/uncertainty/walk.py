@@ -80,7 +80,7 @@ def quickly(objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, of:
 
 
 def modified(objective: Objective, inputs: Inputs, summit: Summit, rays: Ray, of: Formula) -> End:
-    """To where r* is the ray's root. The distance is NaN if it does not exist there."""
+    """To where r* is the ray's root. The distance is NaN if that is nowhere along the ray."""
     measure = measurer(objective, inputs, summit.x)
     return _walk_all(objective, inputs, summit, rays, of, _by_newton(objective, inputs), measure)
 
@@ -196,7 +196,7 @@ def _walk_all(
         if measure:  # close to the estimate, the distance is a parabola in the root
             near = scale * end.goal + (end.distance - scale * root) * (end.goal / root) ** 2
             distance = jnp.where(end.goal < LEAST_ROOT, near, distance)
-        distance = jnp.where(end.is_regular, distance, np.nan)
+        distance = jnp.where(end.is_regular & (end.goal >= -LEAST_ROOT), distance, np.nan)
         distance = jnp.where(end.outcome == CROSSED, distance, end.distance)
         entries = objective.space.declared(end.x, given)
         return End(end.outcome, distance, end.drop, entries, end.x, peak - end.drop, end.goal)
