@@ -1,23 +1,28 @@
-"""BFGS ascent for a function whose gradient is exact and whose Hessian is dear, run on the host.
+"""BFGS ascent for a function whose gradient is exact and whose Hessian is dear.
 
 The curvature is measured by differences of gradients: roughly at the start, and closely at the end.
 Only that last measurement is reported, never the running estimate. Every test is in units of
 log-density or of standard errors, so the data's units do not matter.
+
+`climb` is the one pure function, so the gradient is compiled once. The host measures with it too.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
-from estimax.solve.newton import CONVERGED, QUICK_STEPS, RUNAWAY, STOPPED
+from estimax.solve.newton import CONVERGED, QUICK_STEPS, RUNAWAY, STOPPED, choose
 
-type Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
-"""From a row for each point to their values and gradients. A lone point is a trial step."""
+type _Gradients = Callable[[np.ndarray], np.ndarray]  # a row for each point
 
 _PROBE = 1e-4  # the step of a difference, in standard errors
 _CLOSE = 1e-9  # the squared distance from the maximum, likewise
 _WORTH_MEASURING = 1e-3  # a climb that stalls this close has a poor estimate of the curvature
+_LOST = 1e-4  # a gain that the rounding of a long sum may hide
 _LOG_REACH = 1.0  # the longest step in a logarithmic coordinate
 _LEAST_SHARE = 0.01  # of the axes' own curvature, which every direction is given at the start
 _MOST_BEND = 0.01  # by which the curvature may differ between the two sides of a sound maximum
@@ -28,92 +33,128 @@ _TRIES = 4
 class Local(NamedTuple):
     """The function near one point. `curvature` is minus the Hessian."""
 
-    value: float
-    gradient: np.ndarray
-    curvature: np.ndarray
+    value: Any
+    gradient: Any
+    curvature: Any
+
+
+class State[M](NamedTuple):
+    x: Any
+    here: Local
+    memory: M  # what the evaluation at `x` left, for the next to start from
+    step: Any  # to the next trial
+    reach: Any  # how long a step may be, in standard errors
+    decrement: Any  # the squared distance from the maximum, likewise
+
+
+def climb[M](
+    evaluate: Callable[[Array, M], tuple[Array, Array, M]],
+    state: State[M],
+    logarithmic: np.ndarray,
+    budget: Array,
+) -> State[M]:
+    """At most `budget` trials, and at least one."""
+
+    def advance(now: State[M]) -> State[M]:
+        x, here, memory, step, reach, _ = now
+        value, gradient, found = evaluate(x + step, memory)
+        gain = jnp.where(jnp.isfinite(value + gradient.sum()), value - here.value, -np.inf)
+        slope, length = step @ here.gradient, jnp.sqrt(step @ here.curvature @ step)
+        # Near the top a gain is lost in the rounding of the values, and the slopes tell it better.
+        is_level = (jnp.abs(gain) < _LOST) & (slope < _LOST) & (jnp.abs(gradient @ step) < slope)
+        there = Local(value, gradient, _updated(here.curvature, step, here.gradient - gradient))
+        shorter = length * jnp.maximum(slope / (2 * (slope - gain)), 0.2)  # a parabola's top
+        x, here, memory, reach = choose(
+            (gain > 0) | is_level, (x + step, there, found, 2 * reach), (x, here, memory, shorter)
+        )
+        move, decrement = _restrained(here, logarithmic)
+        step = move * jnp.minimum(1, reach * lax.rsqrt(move @ here.curvature @ move))
+        return State(x, here, memory, step, reach, decrement)
+
+    def goes_on(now: tuple[State[M], Array]) -> Array:
+        (x, _, _, _, reach, decrement), trials = now
+        has_room = (reach**2 > _CLOSE) & jnp.all(jnp.abs(x) * logarithmic < RUNAWAY)
+        return (trials == 0) | ((trials < budget) & (decrement > _CLOSE) & has_room)
+
+    first = state, jnp.zeros_like(budget)
+    return lax.while_loop(goes_on, lambda now: (advance(now[0]), now[1] + 1), first)[0]
 
 
 @np.errstate(all="ignore")
-def maximise(
-    evaluate: Evaluate, x: np.ndarray, logarithmic: np.ndarray
+def maximise[M](
+    run: Callable[[State[M], np.int32], State[M]],
+    x: np.ndarray,
+    memory: M,
+    spread: Callable[[Callable[[np.ndarray], np.ndarray], np.ndarray], Iterable[np.ndarray]] = map,
 ) -> tuple[np.ndarray, Local, int]:
-    """Where the climb ended, the function there, and the outcome as `newton` gives it."""
-    (value,), (gradient,) = evaluate(x[None])
-    here = Local(value, gradient, np.eye(len(x)))
-    if not np.isfinite(value + gradient.sum()):
+    """Where the climb ended, the function there, and the outcome as `newton` gives it.
+
+    `run(state, budget)` is a compiled `climb`, and `spread` is like `map`.
+    """
+
+    def from_point(x: np.ndarray, curvature: np.ndarray, budget: int) -> State[M]:
+        unknown, far = Local(np.float64(-np.inf), x * np.nan, curvature), np.float64(np.inf)
+        return run(State(x, unknown, memory, 0 * x, far, far), np.int32(budget))
+
+    def gradients(points: np.ndarray) -> np.ndarray:
+        return np.array(
+            [*spread(lambda x: np.asarray(from_point(x, unit, 1).here.gradient), points)]
+        )
+
+    state = from_point(x, unit := np.eye(len(x)), 1)
+    here, memory = Local(*map(np.asarray, state.here)), state.memory
+    if not np.isfinite(here.value):
         return x, here, STOPPED
-    here = here._replace(curvature=_first_curvature(evaluate, x, gradient))
-    try:
+    curvature = _first_curvature(gradients, x, here.gradient)
+    with suppress(np.linalg.LinAlgError):  # the curvature is not that of a maximum
         for _ in range(_TRIES):
-            x, here, is_close = _climbed(evaluate, x, here, logarithmic)
-            if not is_close:
+            state = from_point(x, curvature, QUICK_STEPS + 5 * len(x))
+            x, here, memory = np.asarray(state.x), Local(*map(np.asarray, state.here)), state.memory
+            if not 0 <= float(state.decrement) < _WORTH_MEASURING:
                 break
-            curvature, is_settled = _measured(evaluate, x, here)
+            curvature, is_settled = _measured(gradients, x, here)
             here = here._replace(curvature=curvature)
-            if is_settled and _newton_step(here)[1] < 10 * _CLOSE:
+            if (
+                is_settled
+                and np.linalg.solve(curvature, here.gradient) @ here.gradient < 10 * _CLOSE
+            ):
                 return x, here, CONVERGED
-    except np.linalg.LinAlgError:  # the curvature is not that of a maximum
-        pass
     return x, here, STOPPED
 
 
-def _newton_step(here: Local) -> tuple[np.ndarray, float]:
-    """And twice the gain that it promises."""
-    move = np.linalg.solve(here.curvature, here.gradient)
-    return move, float(move @ here.gradient)
+def _restrained(here: Local, logarithmic: np.ndarray) -> tuple[Array, Array]:
+    """Newton's move, with the logarithms damped until none goes far; and twice the gain that the
+    whole move promises. Merely shortening it would let a logarithm that no longer matters, on its
+    way to a bound, hold up all the rest."""
+
+    def damped(last: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        _, decrement, damping = last
+        move = jnp.linalg.solve(here.curvature + damping * np.diag(logarithmic), here.gradient)
+        decrement = jnp.where(damping == 0, move @ here.gradient, decrement)
+        least = decrement / jnp.sum(move**2 * logarithmic) / 8
+        return move, decrement, jnp.where(damping == 0, jnp.abs(least) + 1e-300, 2 * damping)
+
+    def is_long(now: tuple[Array, Array, Array]) -> Array:
+        return (now[2] == 0) | (jnp.max(jnp.abs(now[0]) * logarithmic) > _LOG_REACH)
+
+    return lax.while_loop(is_long, damped, (here.gradient, jnp.zeros(()), jnp.zeros(())))[:2]
 
 
-def _climbed(
-    evaluate: Evaluate, x: np.ndarray, here: Local, logarithmic: np.ndarray
-) -> tuple[np.ndarray, Local, bool]:
-    """And whether the maximum seems close."""
-    reach = np.inf  # in standard errors
-    for _ in range(QUICK_STEPS + 5 * len(x)):
-        move, decrement = _newton_step(here)
-        if not (
-            decrement > _CLOSE and reach**2 > _CLOSE and np.all(abs(x) * logarithmic < RUNAWAY)
-        ):
-            return x, here, 0 <= decrement < _WORTH_MEASURING
-        move = _restrained(here, move, logarithmic)
-        length = np.sqrt(move @ here.curvature @ move)
-        step = move * min(1, reach / length)
-        slope = step @ here.gradient
-        (value,), (gradient,) = evaluate((x + step)[None])
-        gain = value - here.value if np.isfinite(value + gradient.sum()) else -np.inf
-        # Near the top a gain is lost in the rounding of the values, and the slopes tell it better.
-        if gain > 0 or (abs(gain) < 1e-4 and abs(gradient @ step) < slope < 1e-4):
-            curvature = _updated(here.curvature, step, here.gradient - gradient)
-            x, here, reach = x + step, Local(value, gradient, curvature), 2 * reach
-        else:  # back to the top of the parabola along this line
-            reach = min(reach, length) * max(slope / (2 * (slope - gain)), 0.2)
-    return x, here, False
-
-
-def _restrained(here: Local, move: np.ndarray, logarithmic: np.ndarray) -> np.ndarray:
-    """`move`, with the logarithms damped until none goes far. Merely shortening it would let one
-    that no longer matters, on its way to a bound, hold up all the rest."""
-    damping = move @ here.gradient / np.sum(move**2 * logarithmic) / 8
-    while np.max(abs(move) * logarithmic) > _LOG_REACH:
-        move = np.linalg.solve(here.curvature + np.diag(damping * logarithmic), here.gradient)
-        damping *= 2
-    return move
-
-
-def _updated(curvature: np.ndarray, step: np.ndarray, fall: np.ndarray) -> np.ndarray:
+def _updated(curvature: Array, step: Array, fall: Array) -> Array:
     """By the `fall` of the gradient along a step. Powell's damping keeps it positive definite."""
     expected = curvature @ step
     was, now = expected @ step, fall @ step
-    if now < 0.2 * was:
-        fall = expected + (fall - expected) * 0.8 * was / (was - now)
-    return curvature + np.outer(fall, fall) / (fall @ step) - np.outer(expected, expected) / was
+    fall = jnp.where(now < 0.2 * was, expected + (fall - expected) * 0.8 * was / (was - now), fall)
+    change = jnp.outer(fall, fall) / (fall @ step) - jnp.outer(expected, expected) / was
+    return curvature + jnp.where(was > 0, change, 0)
 
 
-def _first_curvature(evaluate: Evaluate, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+def _first_curvature(gradients: _Gradients, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
     """By forward differences whose steps adapt to each scale; and made positive definite."""
     steps = _PROBE * np.where(abs(x) > 1e-20, abs(x), 1)
     found, left = np.zeros((len(x), len(x))), np.arange(len(x))
     for _ in range(_TRIES):
-        found[left] = (gradient - evaluate(x + np.diag(steps)[left])[1]) / steps[left, None]
+        found[left] = (gradient - gradients(x + np.diag(steps)[left])) / steps[left, None]
         wanted = np.nan_to_num(_PROBE / (steps * np.sqrt(abs(np.diag(found)))))
         if not len(left := np.flatnonzero(abs(np.log10(wanted)) > 3)):
             break
@@ -125,13 +166,13 @@ def _first_curvature(evaluate: Evaluate, x: np.ndarray, gradient: np.ndarray) ->
     return (axes * sizes) @ axes.T * scales * scales[:, None]
 
 
-def _measured(evaluate: Evaluate, x: np.ndarray, here: Local) -> tuple[np.ndarray, bool]:
+def _measured(gradients: _Gradients, x: np.ndarray, here: Local) -> tuple[np.ndarray, bool]:
     """The curvature by central differences along axes of one standard error, and whether it is
     settled. On the way to a bound or to infinity it is not: it differs between the two sides."""
     root = np.linalg.cholesky(here.curvature)
     axes = np.linalg.inv(root)
-    points = x + _newton_step(here)[0] + _PROBE * np.vstack([axes, -axes])
-    moves, falls = (points - x) @ root, (here.gradient - evaluate(points)[1]) @ axes.T
+    points = x + np.linalg.solve(here.curvature, here.gradient) + _PROBE * np.vstack([axes, -axes])
+    moves, falls = (points - x) @ root, (here.gradient - gradients(points)) @ axes.T
     unit = np.linalg.solve(*(np.subtract(*np.split(each, 2)) for each in (moves, falls)))
     bend, asymmetry = np.max(abs(falls - moves @ unit)) / _PROBE, np.max(abs(unit - unit.T))
     unit = (unit + unit.T) / 2
