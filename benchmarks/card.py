@@ -37,18 +37,18 @@ def batches(scale):
     )
     ratios = []
     for workload in [*WORKLOADS, *UNTUNED]:
-        count, few = workload.count * scale, workload.count
+        count, few = workload.count * scale, workload.count * min(scale, 4)
         data = workload.simulate(np.random.default_rng(0), count)
         there = data if isinstance(data, list) else jax.device_put(data)
         fit = partial(ex.mle, workload.model, batch=True)
         times, (fits, _, _, answer) = race(
             partial(fit, there),
             partial(fit, data),
-            partial(on, "cpu", partial(fit, member(data, slice(4 * few)))),
+            partial(on, "cpu", partial(fit, member(data, slice(few)))),
             vmapped(Unconstrained(workload.model).optimistix, data, count // 4),
             repeats=2,
         )
-        rates = np.array([count, count, 4 * few, count]) / times / 1000
+        rates = np.array([count, count, few, count]) / times / 1000
         ratios.append(float(rates[0] / rates[-1]))
         row(workload.name, *rates.tolist(), ratios[-1], f"{agreement(fits, answer[0]):.1%}")
     row("Geometric mean", "", "", "", "", geometric_mean(ratios), "")
