@@ -53,7 +53,7 @@ def test_names_are_escaped_in_html():
 def test_printed_table():
     lines = str(ex.mle(NORMAL, [48, 55, 61, 39, 52, 45])).splitlines()
     assert lines[0] == "Maximum likelihood fit to 6 observations"
-    assert lines[4].split() == ["mu", "50.000", "2.8868", "44.342", "55.658"]
+    assert lines[4].split() == ["mu", "50.000", "2.8868", "41.871", "58.129"]  # Student's interval
 
 
 @pytest.mark.parametrize(

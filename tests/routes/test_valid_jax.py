@@ -199,3 +199,9 @@ def test_a_differenced_kink_is_not_taken_for_a_peak():
     model = ex.Model(lambda p, y: -size(y - p.m), reals("m"))
     for seed in range(20, 32):
         assert not ex.mle(model, np.random.default_rng(seed).normal(size=2001)).ok
+
+
+def test_the_slope_of_a_function_that_is_zero_at_the_estimate():
+    fit = ex.mle(ex.Model(lambda p, y: dist.Normal(p.m, 1), reals("m"), observed=True), [0.3, 1.2])
+    here = float(fit.params.m)
+    close(ex.derive(fit, lambda p: backwards(p.m) - np.exp(here)).stderr, np.exp(here) / np.sqrt(2))

@@ -14,6 +14,7 @@ UNSUPPORTED = (TypeError, ValueError, NotImplementedError)  # how JAX refuses a 
 # Long enough to rise above the error of an ODE solver, and short enough to leave five digits.
 _STEP_IN_ERRORS = 3e-3
 _LONGEST_STEP = 1e-3  # relative to the entry, or to 1 if that is more
+_STRAIGHT = 1e-3  # a difference whose two sides are this alike is right to about its square
 _TRIES = 8
 
 
@@ -67,6 +68,9 @@ def differences(function: Callable[[Array], Array], x: Array, is_gradient: bool 
             else:
                 size = jnp.sum(jnp.abs(jnp.where(change == 0, 0, above))) + tiny
                 wanted = tiny ** (1 / 3) * size / jnp.sum(jnp.abs(change))
+                # Values that pass straight through zero have no size to go by.
+                bend = jnp.sum(jnp.abs(jnp.where(change == 0, 0, above + below)))
+                wanted = jnp.where(bend < _STRAIGHT * jnp.sum(jnp.abs(change)), 1, wanted)
             finite = jnp.all(jnp.isfinite(change))
             factor = jnp.where(finite, jnp.clip(wanted, 1e-3, 1e3), 1e-2)
             after = jnp.clip(step * factor, 64 * tiny * jnp.abs(x[i]), longest)

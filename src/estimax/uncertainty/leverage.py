@@ -117,23 +117,23 @@ class Units(NamedTuple):
         return jnp.moveaxis(shares, -1, 0), whole
 
     def _expected(self) -> Callable[[Array], Array]:
-        def at(t: Array) -> Distribution:
-            p = self.objective.at(self.x + self.root @ t, self.inputs)
+        def at(x: Array) -> Distribution:
+            p = self.objective.at(x, self.inputs)
             return simulation.distribution(self.objective, p, self.inputs)
 
-        origin = jnp.zeros_like(self.x)
-        whole = at(origin)
+        whole = at(self.x)
         here = unwrapped(whole)
         features = features_of(here)
         assert features is not None
         shape = whole.shape()[: len(whole.shape()) - here.event_dim]
 
         @self.objective.with_derivatives
-        def by_row(t: Array) -> Array:
-            found = features(unwrapped(at(t)), here)
+        def by_row(x: Array) -> Array:
+            found = features(unwrapped(at(x)), here)
             return jnp.broadcast_to(found, (*shape, found.shape[-1])).reshape(shape[0], -1)
 
-        changes = self.objective.repaired(lambda t: slopes(by_row, t))(origin)
+        changes = self.objective.repaired(lambda x: slopes(by_row, x))(self.x)
+        changes = jnp.tensordot(self.root.T, changes, 1)
         return lambda axis: jnp.sum(changes * jnp.tensordot(axis, changes, 1)[None], axis=-1)
 
     def _observed(self, axis: Array) -> Array:
