@@ -66,3 +66,17 @@ def test_t_is_used_where_a_bare_density_fits_its_spread(log_density, is_student)
 def test_a_large_sample_needs_no_warning():
     fit = ex.mle(families.normal(), np.random.default_rng(0).normal(size=500))
     assert "ex.interval" not in repr(fit) and "Wald" in fit.to_frame().attrs["intervals"]
+
+
+def test_a_fit_without_its_ranges_still_prints_and_predicts():
+    """As one pickled by the first release is."""
+    model = ex.Model(
+        lambda p, y: stats.norm.logpdf(y, p.m),
+        {"m": ex.Real()},
+        simulate=lambda key, p, y: dist.Normal(p.m).sample(key, y.shape),
+    )
+    fit = ex.mle(model, LINE.y.to_numpy())
+    table, interval = repr(fit), ex.predict(fit).interval
+    del vars(fit.metadata)["edges"]
+    assert repr(fit) == table
+    close(ex.predict(fit).interval, interval)

@@ -19,6 +19,8 @@ from estimax.model.stamps import Stamp, require_unchanged
 from estimax.model.task import Request, Task
 from estimax.types import Data, Numbers
 
+_ENDLESS = np.array([[-np.inf], [np.inf]])
+
 
 @dataclass(frozen=True)
 class Metadata:
@@ -59,6 +61,11 @@ class Metadata:
     @property
     def is_fixed(self) -> np.ndarray:
         return np.frombuffer(self.fixed, bool)
+
+    @property
+    def ranges(self) -> np.ndarray:
+        """The low and the high `edges`. A result pickled by an earlier release has none."""
+        return np.frombuffer(self.edges).reshape(2, -1) if self.edges else _ENDLESS
 
     @property
     def is_tested(self) -> np.ndarray:

@@ -8,7 +8,6 @@ from scipy import special
 from estimax.results.context import Metadata
 
 _TAIL = 0.975
-_ENDLESS = np.array([[-np.inf], [np.inf]])
 _MOST_STRETCH = 3.0  # how much further than Wald's an interval may reach, away from a bound
 _AMPLE = 25  # values for each free parameter, with which these intervals cover about 95%
 _CLEAR = 0.4  # the same needs half an interval to be under this share of the way to a bound
@@ -40,7 +39,7 @@ class Quick(NamedTuple):
         count = n_obs * metadata.values_per_row
         freedom, stretch = student(metadata, n_obs, sandwich)
         half = special.stdtrit(freedom, _TAIL) * stretch * errors
-        edges = np.frombuffer(metadata.edges).reshape(2, -1) if metadata.edges else _ENDLESS
+        edges = metadata.ranges
         with np.errstate(all="ignore"):
             below, above = estimate - edges[0], edges[1] - estimate
             low, high = estimate - _reach(half, below, above), estimate + _reach(half, above, below)

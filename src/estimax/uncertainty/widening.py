@@ -125,7 +125,7 @@ def simulated(
 
     each = _MOST_DRAWN // (drawn[0].size * len(point))
     count = min(max(each, _LEAST_DRAWS), len(drawn))
-    room = np.abs(np.frombuffer(fit.metadata.edges).reshape(2, -1) - point).min(axis=0)
+    room = np.abs(fit.metadata.ranges - point).min(axis=0)
     here = marks(point)
     moves = np.zeros((len(point), *here.shape))
     for i, axis in enumerate(allowance.axes):
